@@ -1,0 +1,34 @@
+"""The one exception that ckpt raises on purpose."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class CkptError(Exception):
+    """A faulty input or a failed job.
+
+    `message` gives the cause and the file, `fix` the next step, and `code` is a finding code.
+    """
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(code, message, fix)  # all three, so that it survives pickling
+        self.code = code
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}"
+
+
+def unreadable(error: OSError) -> CkptError:
+    message = f"{error.filename or 'A file'} cannot be read: {error.strerror or error}."
+    return CkptError("file-unreadable", message, "Check its permissions, and the disk it is on.")
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """For public functions: a file that the system will not give us is a CkptError too."""
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(error) from error

@@ -1,0 +1,66 @@
+"""What a file in a checkpoint folder is for, going by its name."""
+
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from ckpt.formats import weights
+
+MANIFEST = "ckpt.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+TRAINER_STATE = "trainer_state.json"
+
+# A pattern that ends in "/" names a folder, with all that is in it.
+_TRAINING_STATE = """
+    optimizer*.pt optimizer*.bin optimizer*.safetensors scheduler*.pt scheduler*.bin scaler*.pt
+    rng_state*.pth random_states_*.pkl sampler*.bin dl_state_dict*.bin custom_checkpoint_*.pkl
+    training_args.bin trainer_state.json pytorch_model_fsdp*.bin latest latest_universal
+    zero_to_*.py global_step*/ pytorch_model_fsdp_*/ optimizer_*/ state/ parents/ checkpoint-*/
+    tmp-checkpoint-*/ last-checkpoint/ best-checkpoint/
+    """.split()
+# Argument files can hold a Hub token, so they are never copied or printed.
+_LOGS_AND_ARGUMENTS = """
+    README.md *_results.json *.jsonl *.png *_log.txt *.log events.out.tfevents.* runs/ images/
+    wandb/ __pycache__/ args.json sft_args.json training_args.json training_args.yaml
+    llamaboard_config.yaml additional_config.json
+    """.split()
+_WEIGHT_COPIES = """
+    model.safetensors* model-*.safetensors model.*.safetensors* pytorch_model*.bin*
+    consolidated* tf_model* flax_model* rust_model.ot model.ckpt* *.onnx *.onnx_data *.onnx.data
+    *.gguf *.ggml *.tflite *.mlmodel *.mlpackage/ *.nemo openvino_model* original/ onnx/
+    openvino/ coreml/ metal/
+    """.split()
+
+
+def is_training_state(relative: str) -> bool:
+    return _matches(relative, _TRAINING_STATE)
+
+
+def is_log(relative: str) -> bool:
+    return _matches(relative, _LOGS_AND_ARGUMENTS)
+
+
+def is_hidden(relative: str) -> bool:
+    return any(part.startswith(".") for part in PurePosixPath(relative).parts)
+
+
+def is_model_weights(relative: str) -> bool:
+    """The model's own weights, in any format or export."""
+    return _matches(relative, _WEIGHT_COPIES)
+
+
+def is_adapter_file(relative: str) -> bool:
+    return _matches(relative, [ADAPTER_CONFIG, "adapter_model*"])
+
+
+def may_hold_tensors(relative: str) -> bool:
+    return PurePosixPath(relative).suffix in weights.SUFFIXES
+
+
+def _matches(relative: str, patterns: list[str]) -> bool:
+    first, slash, _ = relative.partition("/")
+    return any(
+        bool(slash) == pattern.endswith("/") and fnmatchcase(first + slash, pattern)
+        for pattern in patterns
+    )

@@ -1,0 +1,101 @@
+"""safetensors headers. The library maps whole files, so the byte ranges are read here."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt.formats import dtypes, limits
+from ckpt.formats.tensor import Extent, LazyTensor
+
+
+def read(path: Path) -> dict[str, LazyTensor]:
+    """The file's tensors, in the order of their bytes."""
+    file_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        limits.check(path, "a header", header_bytes, limits.HEADER_BYTES)
+        body_start = 8 + header_bytes
+        if body_start > file_bytes:
+            raise _truncated(path, f"at least {body_start - file_bytes:,}")
+        header = _parse(path, file.read(header_bytes))
+    header.pop("__metadata__", None)
+    entries = [(name, _entry(path, name, entry, body_start)) for name, entry in header.items()]
+    entries.sort(key=lambda entry: entry[1].extents[0][1:])
+    end = body_start
+    for name, tensor in entries:
+        if tensor.extents[0].offset != end:
+            raise _corrupt(path, f"{name} overlaps another tensor or follows a gap")
+        end += tensor.extents[0].length
+    if end > file_bytes:
+        raise _truncated(path, f"{end - file_bytes:,}")
+    if end < file_bytes:
+        raise _corrupt(path, f"{file_bytes - end:,} bytes follow the last tensor")
+    return dict(entries)
+
+
+def encode_header(entries: Iterable[tuple[str, dtypes.DType, tuple[int, ...]]]) -> bytes:
+    """Everything that comes before the data of these tensors, laid end to end."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, dtype, shape in entries:
+        end = start + dtype.size_bytes(math.prod(shape))
+        header[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _parse(path: Path, text: bytes) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries = dict(pairs)
+        if len(entries) != len(pairs):
+            raise ValueError("a name appears twice")
+        return entries
+
+    try:
+        header = json.loads(text.decode(), object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise _corrupt(path, f"its header cannot be read ({error})") from None
+    if not isinstance(header, dict):
+        raise _corrupt(path, "its header is not a JSON object")
+    return header
+
+
+def _entry(path: Path, name: str, entry: Any, body_start: int) -> LazyTensor:
+    try:
+        dtype, shape = dtypes.BY_CODE[entry["dtype"]], tuple(entry["shape"])
+        start, end = entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise _corrupt(path, f"{name} lacks a known dtype, a shape or offsets") from None
+    numbers = (*shape, start, end)
+    if len(shape) > limits.DIMENSIONS or not all(
+        type(n) is int and 0 <= n < 2**63 for n in numbers
+    ):
+        raise _corrupt(path, f"{name} has an impossible shape or offsets")
+    if math.prod(shape) * dtype.bits != (end - start) * 8:
+        described = f"{dtype.name} {wording.shape(shape)}"
+        raise _corrupt(
+            path, f"{name} is {described}, which does not fill its {end - start:,} bytes"
+        )
+    return LazyTensor(dtype, shape, (Extent(path, body_start + start, end - start),))
+
+
+def _corrupt(path: Path, reason: str) -> CkptError:
+    return CkptError(
+        "file-corrupt",
+        f"{path} is damaged: {reason}.",
+        "Download or copy it again, or use an earlier checkpoint.",
+    )
+
+
+def _truncated(path: Path, missing: str) -> CkptError:
+    return CkptError(
+        "file-truncated",
+        f"{path} is {missing} bytes shorter than its header says: a save or copy stopped early.",
+        "Download or copy it again, or use an earlier checkpoint.",
+    )

@@ -1,0 +1,122 @@
+"""One weight file, or an index and its shards, as a mapping from names to lazy tensors."""
+
+from pathlib import Path, PureWindowsPath
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt.formats import jsonfile, safetensors, sniff
+from ckpt.formats.tensor import LazyTensor
+
+# In the order that transformers and PEFT try them.
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_FILES = (
+    "adapter_model.safetensors",
+    "adapter_model.safetensors.index.json",
+    "adapter_model.bin",
+    "adapter_model.bin.index.json",
+)
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+# Training scripts often save {"state_dict": ..., "epoch": ...} and the like.
+_ENVELOPES = ("state_dict", "model_state_dict", "model", "module")
+
+
+def read(path: Path) -> dict[str, LazyTensor]:
+    return _read_sharded(path) if is_index(path) else read_file(path)
+
+
+def is_index(path: Path) -> bool:
+    return path.name.endswith(".index.json")
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that hold the tensors: the shards of an index, or the file itself."""
+    if not is_index(path):
+        return [path]
+    return [path.parent / name for name in sorted(set(weight_map(path).values()))]
+
+
+def read_file(path: Path) -> dict[str, LazyTensor]:
+    if not path.is_file():
+        raise CkptError(
+            "no-weights",
+            f"{path} is a broken link, or not a regular file.",
+            "Copy the folder again with its links resolved (`cp -rL`).",
+        )
+    found = sniff.identify(path)
+    if (found == "safetensors") != (path.suffix == ".safetensors") and path.suffix in SUFFIXES:
+        actual, suffix = ("safetensors", ".safetensors")
+        if found != "safetensors":
+            actual, suffix = ("torch", ".bin")
+        raise CkptError(
+            "wrong-format",
+            f"{path} is a {actual} file under another format's name, so loaders fail on it.",
+            f"Rename it so that it ends in {suffix}.",
+        )
+    if found == "safetensors":
+        return safetensors.read(path)
+
+    from ckpt.formats import torchfile
+
+    saved = torchfile.read(path)
+    for key in _ENVELOPES if isinstance(saved.root, dict) else ():
+        if isinstance(saved.root.get(key), dict):
+            return torchfile.TorchFile(path, saved.root[key], saved.storages, {}).tensors()
+    return saved.tensors()
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """Which shard holds each tensor. No name in it can leave the index's folder."""
+    mapping = jsonfile.read(index).get("weight_map")
+    fix = "Download or copy the index again."
+    if not isinstance(mapping, dict) or not all(isinstance(v, str) for v in mapping.values()):
+        raise CkptError("file-corrupt", f"{index} has no weight_map of names to files.", fix)
+    for name in set(mapping.values()):
+        if not stays_inside(name):
+            message = f"{index} names the shard {name!r}, which is outside its folder."
+            raise CkptError("file-corrupt", message, fix)
+    return mapping
+
+
+def stays_inside(relative: str) -> bool:
+    """Judged by spelling, not by resolving: in the Hub's cache every file links to elsewhere."""
+    path = PureWindowsPath(relative)  # which reads both kinds of separator, and drives
+    return (
+        bool(path.parts) and not path.anchor and ".." not in path.parts and relative.isprintable()
+    )
+
+
+def _read_sharded(index: Path) -> dict[str, LazyTensor]:
+    listed = weight_map(index)
+    shards = sorted(set(listed.values()))
+    if absent := [name for name in shards if not (index.parent / name).exists()]:
+        raise CkptError(
+            "shard-missing",
+            f"{index} lists {wording.count(len(shards), 'shard')}, and the folder lacks "
+            f"{wording.some(absent)}.",
+            "Download or copy the missing shards.",
+        )
+    tensors: dict[str, LazyTensor] = {}
+    disputed = []
+    for shard in shards:
+        for name, tensor in read_file(index.parent / shard).items():
+            if listed.get(name) == shard:
+                tensors[name] = tensor
+            else:
+                disputed.append(f"{name} (in {shard}, listed in {listed.get(name, 'none')})")
+    disputed += [
+        f"{name} (not in {shard})" for name, shard in listed.items() if name not in tensors
+    ]
+    if disputed:
+        raise CkptError(
+            "index-mismatch",
+            f"{index} and its shards disagree about {wording.some(disputed)}. "
+            "They come from different saves.",
+            "Copy the index and all of its shards again, from one save.",
+        )
+    return tensors
