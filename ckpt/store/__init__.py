@@ -1,0 +1,1 @@
+"""Checkpoints as folders: finding them, describing them and writing them safely."""

@@ -1,0 +1,184 @@
+"""One saved set of weights, with the files around it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from ckpt.errors import CkptError
+from ckpt.formats import dtypes, filenames, hub, jsonfile, weights
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import LazyTensor, Tensors
+from ckpt.store import manifest
+from ckpt.store.history import History
+
+Kind = Literal["model", "adapter", "weights", "empty"]
+
+_LORA_A = re.compile(r"(.+)\.lora_(?:embedding_)?A(?:\.|$)")
+_OTHER_TRAINERS_RESULTS = ("eval_results.json", "predict_results.json")
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Nothing is read until it is asked for, and a faulty file raises `CkptError` only then."""
+
+    folder: Path
+    weights: Path | None  # the file or index that a loader would read
+    name: str  # as the user would type it
+    # Where the tokenizer and training state are: above `folder` for an adapter saved by name.
+    home: Path
+    snapshot: hub.Snapshot | None = None
+    notes: tuple[str, ...] = ()  # how it was picked, where that was not as typed
+
+    @classmethod
+    def at(cls, folder: Path, *, prefer_adapter: bool = False) -> Checkpoint:
+        return cls(folder, _find_weights(folder, prefer_adapter), str(folder), folder)
+
+    @cached_property
+    def tensors(self) -> dict[str, LazyTensor]:
+        if self.snapshot and self.snapshot.remote_weights:
+            return self.snapshot.remote_weights[1]
+        if self.weights is None:
+            raise self._no_weights()
+        return weights.read(self.weights)
+
+    @cached_property
+    def config(self) -> Json | None:
+        return jsonfile.read_optional(self.folder / filenames.CONFIG)
+
+    @cached_property
+    def adapter_config(self) -> Json | None:
+        return jsonfile.read_optional(self.folder / filenames.ADAPTER_CONFIG)
+
+    @cached_property
+    def manifest(self) -> manifest.Manifest | None:
+        return manifest.read(self.folder)
+
+    @cached_property
+    def history(self) -> History | None:
+        return History.read(self.home)
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.weights is None:
+            return "empty"
+        if filenames.is_adapter_file(self.weights.name):
+            return "adapter"
+        named_as_model = self.weights.name in weights.MODEL_FILES
+        has_config = (self.folder / filenames.CONFIG).exists()
+        try:
+            with_lora = [name for name in self.tensors if ".lora_" in name]
+        except CkptError:
+            return "model" if named_as_model else "weights"
+        if any(map(_LORA_A.match, with_lora)):
+            if not has_config and (self.folder / filenames.ADAPTER_CONFIG).exists():
+                return "adapter"
+            if not holds_lora_inside(self.tensors) and 2 * len(with_lora) >= len(self.tensors):
+                return "adapter"
+        return "model" if named_as_model or has_config else "weights"
+
+    @property
+    def is_remote(self) -> bool:
+        """Only the headers of its weights are here."""
+        return bool(self.snapshot and self.snapshot.remote_weights)
+
+    @property
+    def revision(self) -> str | None:
+        return self.snapshot.folder.name if self.snapshot else None
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that still finds it from another working directory."""
+        return self.name.partition("@")[0] if self.snapshot else str(self.folder.resolve())
+
+    def side_files(self) -> list[Path]:
+        """Files beside an adapter that may hold trained weights, and that PEFT would ignore."""
+        if self.weights is None or not filenames.is_adapter_file(self.weights.name):
+            return []
+        folders = dict.fromkeys([self.folder, self.home, self.home / "extra_states"])
+        found = [file for folder in folders if folder.is_dir() for file in sorted(folder.iterdir())]
+        known = (filenames.is_hidden, filenames.is_training_state, filenames.is_model_weights)
+        return [
+            file
+            for file in found
+            if filenames.may_hold_tensors(file.name)
+            and not file.is_dir()
+            and not any(test(file.name) for test in known)
+            and (file.parent.name == "extra_states" or not filenames.is_adapter_file(file.name))
+        ]
+
+    def _no_weights(self) -> CkptError:
+        message = f"{self.name} holds no weight file."
+        fix = "Give the folder that holds model.safetensors or adapter_model.safetensors."
+        if self.snapshot and self.snapshot.offline:
+            message = f"The Hub cannot be reached, and the cache lacks the weights of {self.name}."
+            fix = "Try again with a connection, or give the path of a local copy."
+        elif shards := sorted(self.folder.glob("*-of-[0-9]*.*")):
+            message = f"{self.name} holds shards such as {shards[0].name}, but not their index."
+            return CkptError("index-mismatch", message, "Copy the .index.json file as well.")
+        elif files := _loose_weight_files(self.folder):
+            message = f"{self.name} holds {len(files)} weight files, none under a standard name."
+            fix = f"Name the one that you mean, such as {files[0]}."
+        elif not (self.home / "train_results.json").exists() and any(
+            (self.home / name).exists() for name in _OTHER_TRAINERS_RESULTS
+        ):
+            message += " It has only evaluation results: the run had do_train off."
+            fix = "Train with do_train on, or give the folder of the run that trained."
+        elif (self.folder / filenames.ADAPTER_CONFIG).exists():
+            message += " It has an adapter's config, so the save or the copy stopped early."
+            fix = "Copy adapter_model.safetensors too, or use an earlier checkpoint."
+        return CkptError("no-weights", message, fix)
+
+
+def holds_lora_inside(tensors: Tensors) -> bool:
+    """Whether most LoRA layers come with the frozen weight that they wrap."""
+    modules = {match[1] for name in tensors if (match := _LORA_A.match(name))}
+    # Only numbered layers count: PEFT saves the frozen embedding and head on purpose.
+    modules = {module for module in modules if re.search(r"\.[0-9]+\.", module)}
+    wrapped = [
+        module
+        for module in modules
+        if f"{module}.base_layer.weight" in tensors or f"{module}.weight" in tensors
+    ]
+    return 2 * len(wrapped) > len(modules)
+
+
+def main_dtype(tensors: Tensors) -> dtypes.DType:
+    """The float dtype that most of the values have."""
+    elements: Counter[dtypes.DType] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype.is_plain_float:
+            elements[tensor.dtype] += tensor.elements
+    return elements.most_common(1)[0][0] if elements else dtypes.F32
+
+
+def standard_weights(folder: Path, names: tuple[str, ...]) -> Path | None:
+    paths = (folder / name for name in names)
+    return next((path for path in paths if path.exists() or path.is_symlink()), None)
+
+
+def _find_weights(folder: Path, prefer_adapter: bool) -> Path | None:
+    model = standard_weights(folder, weights.MODEL_FILES)
+    adapter = standard_weights(folder, weights.ADAPTER_FILES)
+    if adapter and (prefer_adapter or not (folder / filenames.CONFIG).exists()):
+        return adapter
+    if model or adapter:
+        return model or adapter
+    loose = _loose_weight_files(folder)
+    # With an adapter's config, one stray file is a side file and the adapter itself is missing.
+    alone = len(loose) == 1 and not (folder / filenames.ADAPTER_CONFIG).exists()
+    return loose[0] if alone and "-of-" not in loose[0].name else None
+
+
+def _loose_weight_files(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in sorted(folder.iterdir())
+        if filenames.may_hold_tensors(file.name)
+        and not (filenames.is_hidden(file.name) or filenames.is_training_state(file.name))
+        and file.is_file()
+    ]

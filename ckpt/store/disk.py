@@ -1,0 +1,101 @@
+"""Every write, sync, rename and delete. One seam, so that tests can fail each in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+# What network and bucket mounts answer to calls that they lack.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EACCES, errno.EPERM, errno.EBADF)
+_SYNC_FILE_RANGE_WRITE = 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def make_folder(path: Path) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+
+
+def create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
+
+
+def write(descriptor: int, data: memoryview) -> None:
+    while len(data):
+        data = data[os.write(descriptor, data) :]
+
+
+def start_writeback(descriptor: int, offset: int, length: int) -> None:
+    """Get the disk working now. Left alone, Linux waits, and the final fsync pays for it all."""
+    if call := _linux_call("sync_file_range"):
+        call(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
+
+
+def sync_file(descriptor: int) -> None:
+    os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def rename(source: Path, target: Path) -> None:
+    source.replace(target)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step. False where the system cannot."""
+    call = _linux_call("renameat2")
+    paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
+    return call is not None and call(*paths, _RENAME_EXCHANGE) == 0
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+class Lock:
+    """A claim on a file or folder that ends when its process does, however that ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.held = False
+        self.busy = False  # neither held nor busy: this file system has no locks
+        self._descriptor: int | None = None
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                self._descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+                try:
+                    fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self.held = True
+                except BlockingIOError:
+                    self.busy = True
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+@functools.cache
+def _linux_call(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None

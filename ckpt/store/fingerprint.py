@@ -1,0 +1,89 @@
+"""A small sample of a model's stored values, which tells one set of weights from another.
+
+It survives resharding, another file format and a cast. It does not survive a merged LoRA.
+"""
+
+import base64
+from typing import Literal
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ckpt.formats import dtypes, values
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import LazyTensor, Tensors
+
+Verdict = Literal["same", "different", "not-comparable"]
+
+# A stored format: changing any of this needs a new version.
+VERSION = 1
+_MATRICES = 256
+_RUNS = 3
+_RUN_LENGTH = 8
+
+_TOLERATED_SHARE = 0.002
+_GROWABLE_MATRICES = 2  # an embedding and a head, after a resized vocabulary
+
+
+def take(tensors: Tensors) -> Json:
+    eligible = [
+        name
+        for name, tensor in tensors.items()
+        if len(tensor.shape) >= 2 and tensor.dtype.is_plain_float and tensor.elements >= _RUN_LENGTH
+    ]
+    picked = sorted(sorted(eligible, key=_number)[:_MATRICES])
+    return {"version": VERSION, "samples": {name: _sample(name, tensors[name]) for name in picked}}
+
+
+def compare(first: Json | None, second: Json | None) -> Verdict:
+    if not first or not second or {first["version"], second["version"]} != {VERSION}:
+        return "not-comparable"
+    ours, theirs = first["samples"], second["samples"]
+    shared = ours.keys() & theirs.keys()
+    if not shared or 2 * len(shared) < max(len(ours), len(theirs)):
+        return "not-comparable"  # renamed, or quantized
+    disagreement, reshaped = [], 0
+    for name in shared:
+        (shape, sample), (other_shape, other) = ours[name].split(), theirs[name].split()
+        if shape == other_shape:
+            disagreement.append(1 - _agree(_decode(sample), _decode(other)).mean())
+        else:
+            reshaped += 1
+    if reshaped > _GROWABLE_MATRICES or not disagreement:
+        return "different"
+    changed = max(disagreement) > 0.25 or sum(disagreement) / len(disagreement) > _TOLERATED_SHARE
+    return "different" if changed else "same"
+
+
+def _number(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace"))
+
+
+def _sample(name: str, tensor: LazyTensor) -> str:
+    places = tensor.elements - _RUN_LENGTH + 1
+    starts = [_number(f"{name}/{run}") % places for run in range(_RUNS)]
+    sample = np.concatenate([values.floats(tensor, start, _RUN_LENGTH) for start in starts])
+    encoded = base64.b64encode(sample.astype("<f4").tobytes()).decode()
+    return f"{'x'.join(map(str, tensor.shape))} {encoded}"
+
+
+def _decode(encoded: str) -> values.Floats:
+    return np.frombuffer(base64.b64decode(encoded), "<f4")
+
+
+def _agree(first: values.Floats, second: values.Floats) -> NDArray[np.bool_]:
+    """Equal, or no further apart than a cast to 16 bits puts a number from its original.
+
+    Going by the values and not the stored dtype, an fp32 copy of bf16 weights counts as bf16.
+    """
+    agree: NDArray[np.bool_] = (first == second) | (np.isnan(first) & np.isnan(second))
+    with np.errstate(all="ignore"):
+        for sample in (first, second):
+            for dtype in map(values.numpy_dtype, (dtypes.BF16, dtypes.F16)):
+                narrow = sample.astype(dtype)
+                if np.array_equal(narrow.astype(np.float32), sample):
+                    step = np.spacing(np.abs(narrow)).astype(np.float32)
+                    # Half a step, and a little more for a bf16 and an fp16 cast of one original.
+                    agree |= np.abs(first - second) <= 0.57 * step
+    return agree

@@ -1,0 +1,167 @@
+"""From what the user typed to a checkpoint or a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PureWindowsPath
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt.formats import filenames, hub, weights
+from ckpt.store.checkpoint import Checkpoint, standard_weights
+from ckpt.store.runs import Run, named_adapters, open_folder
+
+PathLike = str | os.PathLike[str]
+
+_SEARCH_DEPTH = 4  # ms-swift 2 nests a run three deep
+_NEVER_SEARCHED = ("node_modules", "site-packages", "venv", "__pycache__", "wandb")
+
+
+@dataclass(frozen=True)
+class Several:
+    """A folder with more than one run or checkpoint below it."""
+
+    folder: Path
+    found: tuple[Checkpoint | Run, ...]
+
+
+def survey(
+    spec: PathLike | None, *, adapter: str | None = None, headers_only: bool = False
+) -> Checkpoint | Run | Several:
+    """What is at `spec`: a file, a folder, a Hub id, or None for the current folder."""
+    text = "." if spec is None else os.fspath(spec)
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return _survey_folder(path, adapter)
+    if path.exists():
+        if path.suffix == ".json" and not weights.is_index(path):
+            return _survey_folder(path.parent, adapter)
+        return Checkpoint(path.parent, path, str(path), path.parent)
+    hub_id = _as_hub_id(text)
+    if hub_id is None:
+        raise CkptError("not-found", f"{text} does not exist.", "Check the path.")
+    snapshot = hub.fetch(hub_id, subfolder=adapter or "", headers_only=headers_only)
+    return _from_snapshot(hub_id, snapshot, adapter)
+
+
+def checkpoint(
+    spec: PathLike | None, verb: str, *, adapter: str | None = None, prefer_adapter: bool = False
+) -> Checkpoint:
+    """The one checkpoint that `spec` stands for. `verb` is the command, for messages."""
+    found = survey(spec, adapter=adapter)
+    if isinstance(found, Several):
+        picks = [_one(item) for item in found.found]
+        adapters = [pick for pick in picks if pick.kind == "adapter"]
+        if not (prefer_adapter and len(adapters) == 1):
+            listed = adapters if prefer_adapter and adapters else picks
+            commands = "".join(f"\n  {wording.command(verb, pick.name)}" for pick in listed[:20])
+            message = f"There are {len(listed)} checkpoints below {found.folder.resolve()}."
+            raise CkptError("ambiguous", message, f"Name one:{commands}")
+        found = _noted(adapters[0], f"Using {adapters[0].name}, the only adapter there.")
+    chosen = _one(found)
+    if prefer_adapter and chosen.weights and chosen.weights.name in weights.MODEL_FILES:
+        beside = standard_weights(chosen.folder, weights.ADAPTER_FILES)
+        return replace(chosen, weights=beside) if beside else chosen
+    return chosen
+
+
+def recorded_base(
+    recorded: str | None, near: Path, *, revision: str | None = None, download: bool = True
+) -> Checkpoint | None:
+    """The base that a checkpoint in `near` names. Without `download`, None unless it is here."""
+    if not recorded:
+        return None
+    if folder := local_base(recorded, near):
+        found = open_folder(folder)
+        moved = folder != Path(recorded)
+        return _noted(found, f"Found the base {recorded} at {folder}.") if moved else found
+    hub_id = hub.from_cache_path(recorded) or hub.parse(recorded)
+    if hub_id is None:
+        return None
+    hub_id = replace(hub_id, revision=hub_id.revision or revision)
+    snapshot = hub.fetch(hub_id) if download else hub.cached(hub_id)
+    found_on_hub = _from_snapshot(hub_id, snapshot, None) if snapshot else None
+    return found_on_hub if download or (found_on_hub and found_on_hub.weights) else None
+
+
+def local_base(recorded: str, near: Path) -> Path | None:
+    """A relative base is relative to where training started: here, or somewhere above the run."""
+    spelled = PureWindowsPath(recorded)
+    path = Path(recorded) if spelled.anchor else Path(*spelled.parts)
+    starts = [Path(), *(() if spelled.anchor else near.resolve().parents)]
+    try:
+        folders = [start / path for start in starts if (start / path).is_dir()]
+    except (OSError, ValueError):  # not a possible path on this system
+        return None
+    return next((f for f in folders if standard_weights(f, weights.MODEL_FILES)), None)
+
+
+def is_findable(recorded: str | None, near: Path) -> bool:
+    """Whether `recorded` is a folder here or could be on the Hub. Never uses the network."""
+    if not recorded:
+        return False
+    return bool(local_base(recorded, near) or hub.from_cache_path(recorded) or hub.parse(recorded))
+
+
+def _one(found: Checkpoint | Run) -> Checkpoint:
+    return found.pick() if isinstance(found, Run) else found
+
+
+def _noted(found: Checkpoint, note: str) -> Checkpoint:
+    return replace(found, notes=(note, *found.notes))
+
+
+def _as_hub_id(text: str) -> hub.HubId | None:
+    """None for what looks more like a mistyped path."""
+    first, slash, _ = text.partition("/")
+    is_path = (slash and Path(first).is_dir()) or filenames.may_hold_tensors(text)
+    return None if is_path else hub.parse(text)
+
+
+def _from_snapshot(hub_id: hub.HubId, snapshot: hub.Snapshot, adapter: str | None) -> Checkpoint:
+    found = open_folder(snapshot.folder, adapter)
+    if snapshot.remote_weights:
+        found = replace(found, weights=snapshot.folder / snapshot.remote_weights[0])
+    notes = (f"The Hub was not asked or did not answer: using the cached {hub_id}.",)
+    return replace(found, name=str(hub_id), snapshot=snapshot, notes=notes * snapshot.offline)
+
+
+def _survey_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | Several:
+    here = _in_folder(folder, adapter)
+    if here is None:
+        below = tuple(_below(folder, adapter, _SEARCH_DEPTH))
+        if len(below) > 1:
+            return Several(folder, below)
+        if not below:
+            return Checkpoint.at(folder)
+        here = below[0]
+        if isinstance(here, Checkpoint):
+            here = _noted(here, f"Using {here.name}, the only checkpoint there.")
+    chosen = _one(here) if adapter not in (None, "default") else None
+    if chosen is None or chosen.folder.name == adapter or chosen.kind != "adapter":
+        return here
+    if not any(f".{adapter}" in name for name in chosen.tensors):  # one file can hold several
+        known = wording.some(["default", *(p.name for p in named_adapters(chosen.home))], 10)
+        message = f"{chosen.name} holds no adapter named {adapter}."
+        raise CkptError("not-found", message, f"It holds: {known}.")
+    return here
+
+
+def _in_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | None:
+    if run := Run.at(folder, adapter):
+        return run
+    found = open_folder(folder, adapter)
+    return found if found.kind in ("model", "adapter") else None
+
+
+def _below(folder: Path, adapter: str | None, depth: int) -> Iterator[Checkpoint | Run]:
+    for child in sorted(folder.iterdir()) if depth else ():
+        skipped = filenames.is_hidden(child.name) or child.name in _NEVER_SEARCHED
+        if skipped or not child.is_dir() or not os.access(child, os.R_OK | os.X_OK):
+            continue
+        if found := _in_folder(child, adapter):
+            yield found
+        elif not child.is_symlink():
+            yield from _below(child, adapter, depth - 1)

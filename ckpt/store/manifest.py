@@ -1,0 +1,126 @@
+"""`ckpt.json`: what a folder that we wrote holds, and where it came from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ckpt.errors import CkptError
+from ckpt.formats import filenames, jsonfile, weights
+from ckpt.formats.jsonfile import Json
+
+FORMAT = 1
+HASH_ALGORITHM = "xxh3_128"
+new_hash = xxhash.xxh3_128
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    hash: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One adapter in a lineage."""
+
+    id: str
+    name: str
+    step: int | None = None
+    continues: tuple[str, ...] = ()  # the ids of earlier states of this same adapter
+    members: tuple[Stage, ...] = ()  # of a stack
+
+    def parts(self) -> list[Stage]:
+        """The trained adapters that this stands for."""
+        return [part for member in self.members for part in member.parts()] or [self]
+
+
+@dataclass(frozen=True)
+class Root:
+    """The base that a lineage starts from."""
+
+    name: str | None = None
+    revision: str | None = None
+    fingerprint: Json | None = None
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A base and the adapters on it, in order. An adapter's own lineage ends with itself."""
+
+    base: Root = Root()
+    adapters: tuple[Stage, ...] = ()
+
+    def then(self, *stages: Stage) -> Lineage:
+        return Lineage(self.base, (*self.adapters, *stages))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str
+    lineage: Lineage = Lineage()
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        body = {"format": FORMAT, "hash_algorithm": HASH_ALGORITHM, **asdict(self)}
+        return jsonfile.encode({**body, "checksum": _checksum(body)})
+
+
+def read(folder: Path) -> Manifest | None:
+    path = folder / filenames.MANIFEST
+    body = jsonfile.read_optional(path)
+    if body is None:
+        return None
+    intact = body.pop("checksum", None) == _checksum(body)
+    if intact and isinstance(body.get("format"), int) and body["format"] > FORMAT:
+        raise CkptError(
+            "manifest-newer",
+            f"{path} has format {body['format']}, and this ckpt reads up to {FORMAT}.",
+            "Upgrade ckpt.",
+        )
+    try:
+        if intact:
+            return _decode(body)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        pass
+    raise CkptError(
+        "file-corrupt",
+        f"{path} does not match its own checksum: it was damaged or edited.",
+        "Copy it again. Or delete it, and lose the hashes and the lineage that it records.",
+    )
+
+
+def library_versions(names: Iterable[str]) -> dict[str, str]:
+    from importlib import metadata
+
+    return {
+        name: distribution.version
+        for name in ("ckpt-toolkit", *names)
+        for distribution in metadata.distributions(name=name)
+    }
+
+
+def _checksum(body: Json) -> str:
+    # Of the content, not the spelling, so that line endings changed by Git do no harm.
+    return new_hash(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _decode(body: Json) -> Manifest:
+    files = {name: FileRecord(int(f["size"]), str(f["hash"])) for name, f in body["files"].items()}
+    if not all(map(weights.stays_inside, files)):
+        raise ValueError("a file outside the folder")
+    base = body["lineage"]["base"]
+    root = Root(base["name"], base["revision"], base["fingerprint"])
+    lineage = Lineage(root, tuple(map(_decode_stage, body["lineage"]["adapters"])))
+    return Manifest(body["kind"], lineage, files, body["versions"])
+
+
+def _decode_stage(entry: dict[str, Any]) -> Stage:
+    members = tuple(map(_decode_stage, entry["members"]))
+    return Stage(entry["id"], entry["name"], entry["step"], tuple(entry["continues"]), members)

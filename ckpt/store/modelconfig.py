@@ -1,0 +1,50 @@
+"""Reading and editing `config.json`, where a multimodal model nests its language model's keys."""
+
+from ckpt.formats.dtypes import DType
+from ckpt.formats.jsonfile import Json
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
+VOCABULARY_KEYS = ("padded_vocab_size", "vocab_size")
+
+
+def text_sections(config: Json) -> list[Json]:
+    """The config itself and its language model's part, to read or to edit in place."""
+    return [config, *(config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), dict))]
+
+
+def lookup(config: Json, *keys: str) -> object:
+    """The first of these keys that is set, looking in the language model's part first."""
+    values = (section.get(key) for section in reversed(text_sections(config)) for key in keys)
+    return next((value for value in values if value is not None), None)
+
+
+def architecture(config: Json) -> str | None:
+    listed = config.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else None
+
+
+def vocabulary_size(config: Json) -> int | None:
+    size = lookup(config, *VOCABULARY_KEYS)
+    return size if type(size) is int else None
+
+
+def quantization(config: Json) -> str | None:
+    """The name of the method, for a config that says its weights are quantized."""
+    settings = lookup(config, "quantization_config", "compression_config")
+    if not isinstance(settings, dict) or not settings:
+        return None
+    fallback = "bitsandbytes" if any(key.startswith("load_in_") for key in settings) else "unknown"
+    return str(settings.get("quant_method") or fallback)
+
+
+def set_dtype(config: Json, dtype: DType) -> None:
+    def replace_in(section: Json) -> None:
+        for key, value in section.items():
+            if key in ("dtype", "torch_dtype") and value is not None:
+                section[key] = dtype.name
+            elif isinstance(value, dict):
+                replace_in(value)
+
+    replace_in(config)
+    if not (config.get("dtype") or config.get("torch_dtype")):
+        config["torch_dtype"] = dtype.name  # the spelling that transformers 4 and 5 both read
