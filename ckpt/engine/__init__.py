@@ -1,0 +1,1 @@
+"""Plans, and the executor that streams them to disk."""

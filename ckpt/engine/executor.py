@@ -1,0 +1,120 @@
+"""Streams a plan to disk: workers read and compute blocks, and one thread writes them in order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ckpt.engine.devices import Device
+from ckpt.engine.measures import Measures
+from ckpt.engine.plan import Plan
+from ckpt.formats import safetensors, values
+from ckpt.lora.updates import Recipe, Rescale
+from ckpt.store.atomic import Staging
+
+if TYPE_CHECKING:
+    from ckpt.engine.arithmetic import Arithmetic
+
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+
+
+def execute(
+    plan: Plan, staging: Staging, device: Device, progress: Progress | None = None
+) -> Measures:
+    measures, done, total = Measures(), 0, plan.weight_bytes
+    with contextlib.ExitStack() as stack:
+        pipeline = _Pipeline(device, stack, needs_torch=not all(r.is_copy for r in plan.recipes))
+        for file, recipes in plan.weight_files.items():
+            with staging.create(file) as writer:
+                entries = ((name, recipe.dtype, recipe.shape) for name, recipe in recipes.items())
+                writer.write(safetensors.encode_header(entries))
+                for data, measured in pipeline.run(recipes):
+                    writer.write(data)
+                    measures += measured
+                    done += len(data)
+                    if progress:
+                        progress(done, total)
+    for name, content in plan.other_files.items():
+        staging.put(name, content)
+    return measures
+
+
+@dataclass(frozen=True)
+class _Block:
+    name: str
+    recipe: Recipe
+    span: range  # bytes of a copy, rows of anything else
+
+
+class _Buffers:
+    """The memory for one block on its way through. It is reused, and grows if it must."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._held: dict[str, memoryview] = {}
+
+    def get(self, use: str, size_bytes: int) -> memoryview:
+        if use not in self._held or len(self._held[use]) < size_bytes:
+            self._held[use] = self._device.allocate(max(size_bytes, self._device.block_bytes))
+        return self._held[use][:size_bytes]
+
+
+class _Pipeline:
+    def __init__(self, device: Device, stack: contextlib.ExitStack, needs_torch: bool) -> None:
+        self._device = device
+        self._free = [_Buffers(device) for _ in range(2 * device.workers + 2)]
+        self._settings = stack.enter_context(contextlib.ExitStack())
+        self._arithmetic: Future[Arithmetic] | None = None
+        if needs_torch:  # which takes seconds to import, so the copies go ahead meanwhile
+            self._arithmetic = stack.enter_context(ThreadPoolExecutor(1)).submit(self._start_torch)
+        self._pool = ThreadPoolExecutor(device.workers, "ckpt-block")
+        stack.callback(self._pool.shutdown, cancel_futures=True)
+
+    def run(self, recipes: dict[str, Recipe]) -> Iterator[tuple[memoryview, Measures]]:
+        """The bytes of these tensors in order. Each piece is valid until the next is asked for."""
+        pending: deque[tuple[Future[tuple[memoryview, Measures]], _Buffers]] = deque()
+        blocks = (block for name, recipe in recipes.items() for block in self._split(name, recipe))
+        while True:
+            while self._free and (block := next(blocks, None)):
+                buffers = self._free.pop()
+                pending.append((self._pool.submit(self._produce, block, buffers), buffers))
+            if not pending:
+                return
+            result, buffers = pending.popleft()
+            yield result.result()
+            self._free.append(buffers)
+
+    def _start_torch(self) -> Arithmetic:
+        from ckpt.engine import arithmetic
+
+        self._settings.enter_context(arithmetic.exact_matmul())
+        return arithmetic.Arithmetic(self._device)
+
+    def _split(self, name: str, recipe: Recipe) -> Iterator[_Block]:
+        length, step = recipe.size_bytes, self._device.block_bytes
+        if not recipe.is_copy:
+            length = recipe.source.elements // recipe.columns
+            widest = max(recipe.dtype.bits, recipe.source.dtype.bits) // 8
+            step = max(1, step // (widest * recipe.columns))
+            if any(isinstance(update, Rescale) and update.by_column for update in recipe.updates):
+                step = length  # the norm of a column needs all of its rows
+        for start, size in values.spans(length, step):
+            yield _Block(name, recipe, range(start, start + size))
+
+    def _produce(self, block: _Block, buffers: _Buffers) -> tuple[memoryview, Measures]:
+        recipe, span = block.recipe, block.span
+        if recipe.is_copy:
+            data = buffers.get("source", len(span))
+            recipe.source.read_into(data, span.start)
+            return data, Measures()
+        elements, stored = len(span) * recipe.columns, recipe.source.dtype
+        source = output = buffers.get("source", stored.size_bytes(elements))
+        recipe.source.read_into(source, stored.size_bytes(span.start * recipe.columns))
+        if recipe.dtype != stored:
+            output = buffers.get("output", recipe.dtype.size_bytes(elements))
+        assert self._arithmetic is not None
+        return output, self._arithmetic.result().compute(block.name, recipe, span, source, output)

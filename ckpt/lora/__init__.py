@@ -1,0 +1,1 @@
+"""What an adapter is, and what it does to each tensor of a base."""

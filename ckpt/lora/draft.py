@@ -1,0 +1,34 @@
+"""A model in the making: its config, and a recipe for each tensor."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+
+from ckpt.formats.dtypes import DType
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import Tensors
+from ckpt.lora.layout import Shape
+from ckpt.lora.updates import Recipe
+from ckpt.store.checkpoint import main_dtype
+
+
+@dataclass
+class Draft:
+    name: str  # of the base, for messages
+    config: Json
+    recipes: dict[str, Recipe]
+    dtype: DType  # for tensors that the base does not have
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, name: str, config: Json | None, tensors: Tensors) -> Draft:
+        recipes = {key: Recipe.copy_of(tensor) for key, tensor in tensors.items()}
+        return cls(name, copy.deepcopy(config or {}), recipes, main_dtype(tensors))
+
+    def shapes(self) -> dict[str, Shape]:
+        return {key: recipe.shape for key, recipe in self.recipes.items()}
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

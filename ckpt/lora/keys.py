@@ -1,0 +1,133 @@
+"""The grammar of tensor names in adapters, and in models saved with LoRA inside."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+PREFIX = "base_model.model."
+
+_WRAPPERS = frozenset(["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"])
+# What models call their trunk or head. `module.` before one of these is a wrapper's.
+_ROOTS = frozenset(
+    """
+    base_model model transformer language_model gpt_neox bert roberta encoder decoder lm_head
+    score classifier visual vision_model vision_tower
+    """.split()
+)
+
+
+class Role(enum.Enum):
+    """The value is how PEFT ends the key in an adapter file."""
+
+    A = "lora_A.weight"
+    B = "lora_B.weight"
+    B_BIAS = "lora_B.bias"
+    EMBEDDING_A = "lora_embedding_A"
+    EMBEDDING_B = "lora_embedding_B"
+    MAGNITUDE = "lora_magnitude_vector"
+    TOKENS = "token_adapter.trainable_tokens_delta"
+    WHOLE = "whole"  # a tensor of the model itself
+    TRAINED_COPY = "trained copy"  # under `modules_to_save.<adapter>`
+    ORIGINAL = "original"  # the frozen twin of a trained copy, or of trained tokens
+    UNKNOWN = "unknown"  # some other method's
+
+
+_NAME = r"(?:\.(?P<adapter>[^.]+))??"
+_LEAVES = [
+    (re.compile(rf"(?P<stem>.+)\.{pattern}"), role)
+    for pattern, role in (
+        (rf"lora_A{_NAME}(?:\.weight)", Role.A),
+        (rf"lora_B{_NAME}(?:\.weight)", Role.B),
+        (rf"lora_B{_NAME}\.bias", Role.B_BIAS),
+        (rf"lora_embedding_A{_NAME}", Role.EMBEDDING_A),
+        (rf"lora_embedding_B{_NAME}", Role.EMBEDDING_B),
+        (rf"lora_magnitude_vector{_NAME}(?:\.weight)?", Role.MAGNITUDE),
+        (rf"token_adapter\.trainable_tokens_delta{_NAME}", Role.TOKENS),
+        (rf"token_adapter\.trainable_tokens_original{_NAME}", Role.ORIGINAL),
+    )
+]
+_TRAINED_COPY = re.compile(
+    r"(?P<module>.+?)\.modules_to_save(?:\.(?P<adapter>[^.]+)(?=\.))?(?P<rest>\..+)"
+)
+_NOT_PLAIN = re.compile("module|_orig_mod|base_model|lora_|token_adapter")
+_FOREIGN = re.compile(r"\.lora_(?:[ABE]|diag|velora_\w+|monteclora_\w+|arrow)(?:\.|$)")
+
+
+@dataclass(frozen=True)
+class Key:
+    role: Role
+    # For a LoRA leaf, what precedes it; otherwise the whole name. Without wrappers, prefixes or
+    # adapter names, but with `base_layer`, whose depth tells stacked parameters apart.
+    stem: str
+    adapter: str | None = None
+    wrappers: tuple[str, ...] = ()
+    prefixes: int = 1  # how often `base_model.model.` occurs
+    prefix_leads: bool = True
+    saved_module: str | None = None  # the module that `modules_to_save` copied
+
+    @property
+    def target(self) -> str:
+        """The name in the unwrapped model: of a module for a LoRA leaf, else of a tensor."""
+        parts = self.stem.split(".")
+        return ".".join(part for part in parts if part not in ("base_layer", "token_adapter"))
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.role not in (Role.WHOLE, Role.TRAINED_COPY, Role.ORIGINAL, Role.UNKNOWN)
+
+    @property
+    def canonical(self) -> str:
+        """The key as PEFT writes it in an adapter file."""
+        return PREFIX + (f"{self.stem}.{self.role.value}" if self.is_leaf else self.stem)
+
+
+def parse(names: Collection[str], base_names: Collection[str] = ()) -> dict[str, Key]:
+    """All of a file's keys at once, because only together do they show what `module.` is."""
+    is_real = any(name.startswith("module.") for name in base_names)
+    all_wrapped = all(name.startswith("module.") for name in names)
+    return {
+        name: _parse(name, all_wrapped, is_real)
+        if _NOT_PLAIN.search(name)
+        else Key(Role.WHOLE, name, prefixes=0, prefix_leads=False)
+        for name in names
+    }
+
+
+def _parse(name: str, all_wrapped: bool, module_is_real: bool) -> Key:
+    parts: list[str] = []
+    wrappers: list[str] = []
+    prefixes: list[int] = []  # where each stood
+    pending = name.split(".")[::-1]
+    while pending:
+        part = pending.pop()
+        following = next((p for p in reversed(pending) if p not in (*_WRAPPERS, "module")), "")
+        at_front = not parts and not module_is_real
+        wraps = following == "base_model" or (
+            at_front and (following in _ROOTS if prefixes else all_wrapped)
+        )
+        if part in _WRAPPERS or (part == "module" and wraps):
+            wrappers.append(part)
+        elif part == "model" and parts[-1:] == ["base_model"]:
+            parts.pop()
+            prefixes.append(len(parts))
+        else:
+            parts.append(part)
+    stem, adapter, saved_module, role = ".".join(parts), None, None, Role.WHOLE
+
+    if "original_module" in parts:
+        stem, role = stem.replace(".original_module.", "."), Role.ORIGINAL
+    elif copy := _TRAINED_COPY.fullmatch(stem):
+        stem, role = copy["module"] + copy["rest"], Role.TRAINED_COPY
+        adapter, saved_module = copy["adapter"], copy["module"]
+    if role is not Role.ORIGINAL and ("lora_" in stem or "token_adapter" in stem):
+        for pattern, leaf_role in _LEAVES:
+            if match := pattern.fullmatch(stem):
+                stem, role, adapter = match["stem"], leaf_role, match["adapter"] or adapter
+                break
+        else:
+            role = Role.UNKNOWN if _FOREIGN.search(stem) else role
+    leads = prefixes[:1] == [0]
+    return Key(role, stem, adapter, tuple(wrappers), len(prefixes), leads, saved_module)
