@@ -1,0 +1,34 @@
+"""Inspect, repair and merge fine-tuning checkpoints, file to file.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ckpt.checks.finding import Finding
+    from ckpt.errors import CkptError
+    from ckpt.ops.inspect import Inspection, inspect
+    from ckpt.ops.merge import MergeResult, merge
+
+__all__ = ["CkptError", "Finding", "Inspection", "MergeResult", "inspect", "merge"]
+
+# Imported on first use, so that each command pays only for its own code.
+_HOMES = {
+    "errors": ("CkptError",),
+    "checks.finding": ("Finding",),
+    "ops.inspect": ("Inspection", "inspect"),
+    "ops.merge": ("MergeResult", "merge"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"ckpt.{module}"), name)
+        raise AttributeError(f"module 'ckpt' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

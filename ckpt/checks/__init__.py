@@ -1,0 +1,1 @@
+"""Small functions from a checkpoint to findings. They neither print nor write."""

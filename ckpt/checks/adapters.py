@@ -1,0 +1,130 @@
+"""What an adapter's headers and config show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckpt import wording
+from ckpt.checks import layers
+from ckpt.checks.finding import Finding, finding, from_error
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
+from ckpt.formats import weights
+from ckpt.lora import adapter
+from ckpt.lora.adapter import Adapter
+from ckpt.lora.keys import Role
+from ckpt.lora.layout import Layout
+from ckpt.store import locate
+
+# PEFT lists every name that a task's head could have, and one of them is enough.
+_HEAD_NAMES = {"classifier", "score", "pre_classifier", "qa_outputs"}
+
+
+def structure(subject: Subject) -> Iterator[Finding]:
+    """The same reading that a merge does, so that the two cannot disagree."""
+    if not subject.checkpoint.tensors:
+        raise adapter.empty(subject.name)
+    if subject.is_lora:
+        adapter.group_leaves(subject.name, subject.entries)
+    config = adapter.config_of(subject.checkpoint)
+    config.check_mergeable()
+    whole = adapter.assemble(subject.name, config, subject.entries)
+    if silent := [pair.module for pair in whole.pairs if pair.scale == 0]:
+        yield finding(
+            "adapter-config-mismatch",
+            f"{config.source} gives {wording.count(len(silent), 'module')} a lora_alpha of 0, "
+            "which scales their update to nothing.",
+            "Give the lora_alpha that the run used: "
+            + wording.command("recover", subject.name, "--alpha", "ALPHA"),
+        )
+    yield from holes(whole)
+
+
+def holes(whole: Adapter, base: Layout | None = None) -> Iterator[Finding]:
+    """Given the base, a layer that has no such module is no hole."""
+    config = whole.config
+    if config.flag("layers_to_transform") or config.flag("exclude_modules"):
+        return
+    absent = filter(config.targets_module, layers.lone_holes([p.module for p in whole.pairs]))
+    if found := [module for module in absent if base is None or base.find(f"{module}.weight")]:
+        yield finding(
+            "tensor-missing",
+            f"{whole.name} has no LoRA for {wording.some(found)}, which its config targets and "
+            "every other layer has. PEFT would leave it untrained.",
+            "Use another checkpoint of the run.",
+        )
+
+
+def settings(subject: Subject) -> Iterator[Finding]:
+    config = subject.config
+    if config is None or not subject.is_lora:
+        return
+    if unknown := config.unknown_keys():
+        yield finding(
+            "adapter-config-newer",
+            f"{config.source} sets {wording.some(unknown)}, which ckpt does not know. If that "
+            "changes what the adapter computes, a merge would leave it out.",
+            "Upgrade ckpt, or check the merge with --verify.",
+        )
+    if method := config.base_altering_init:
+        yield finding(
+            "adapter-alters-base",
+            f"{subject.name} was initialised with {method}, which changes the base before "
+            "training. It looks like plain LoRA, but on the original base it gives a wrong model.",
+            "Convert it to plain LoRA with PEFT's save_pretrained("
+            "path_initial_model_for_weight_conversion=...), or use the changed (residual) base "
+            "that the run trained on.",
+        )
+
+
+def saved_modules(subject: Subject) -> Iterator[Finding]:
+    if subject.config is None or not subject.checkpoint.tensors:
+        return
+    whole = (Role.WHOLE, Role.TRAINED_COPY)
+    held = [key.target for key in subject.keys.values() if key.role in whole]
+    listed = set(subject.config.modules_to_save)
+    absent = {module for module in listed if not any(f"{module}." in name for name in held)}
+    if (listed - absent) & _HEAD_NAMES:
+        absent -= _HEAD_NAMES
+    if absent:
+        yield finding(
+            "saved-module-missing",
+            f"{subject.config.source} lists {wording.some(sorted(absent))} in modules_to_save, and "
+            "the adapter holds no such tensor. If it was trained, that training is lost.",
+            "Use another checkpoint of the run. If the model has no such module, remove it from "
+            "modules_to_save.",
+        )
+
+
+def side_weights(subject: Subject) -> Iterator[Finding]:
+    for file in subject.checkpoint.side_files():
+        try:
+            tensors = weights.read_file(file)
+        except CkptError as error:
+            yield from_error(error)
+            continue
+        if tensors:
+            yield finding(
+                "side-weights",
+                f"{file} holds {wording.count(len(tensors), 'tensor')} "
+                f"({wording.some(tensors, 2)}). PEFT ignores the file, so whatever was trained "
+                "there would be missing.",
+                f"This applies it if it fits the base: {wording.command('merge', subject.name)}",
+            )
+
+
+def base_findable(subject: Subject) -> Iterator[Finding]:
+    config = subject.config
+    if config is None or config.flag("swift_type"):
+        return
+    if not locate.is_findable(config.base, subject.checkpoint.folder):
+        yield unresolved_base(subject.name, config.base)
+
+
+def unresolved_base(name: str, recorded: str | None) -> Finding:
+    problem = f"names its base as {recorded}, which is not on this machine"
+    return finding(
+        "base-unresolved",
+        f"{name} {problem if recorded else 'does not name its base'}.",
+        f"Give its folder or Hub id: {wording.command('merge', name, '--base', 'BASE')}",
+    )

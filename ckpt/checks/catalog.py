@@ -1,0 +1,195 @@
+"""Every finding code. The checks, `--allow` and the page in docs/ all use this one list."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Code:
+    severity: Severity  # the usual one: a check may find a milder or a graver case
+    meaning: str
+    seen_as: str = ""  # what other tools print when they meet it
+    allowable: bool = False  # whether going on can make sense
+
+
+def _error(meaning: str, seen_as: str = "", *, allowable: bool = False) -> Code:
+    return Code("error", meaning, seen_as, allowable)
+
+
+def _warning(meaning: str, seen_as: str = "", *, allowable: bool = False) -> Code:
+    return Code("warning", meaning, seen_as, allowable)
+
+
+FAMILIES: dict[str, dict[str, Code]] = {
+    "Files": {
+        "no-weights": _error(
+            "The folder has no weight file, often because the run only evaluated.",
+            "does not contain a LoRA weight",
+        ),
+        "lfs-pointer": _error("A Git LFS pointer stands in for the file.", "header too large"),
+        "wrong-format": _error(
+            "The name says one format and the bytes another, such as an HTML error page.",
+            "header too large",
+        ),
+        "file-empty": _error("The file has 0 bytes.", "header too small"),
+        "file-truncated": _error(
+            "The file is shorter than its header says.", "failed finding central directory"
+        ),
+        "file-corrupt": _error(
+            "A bad header, unreadable JSON, a wrong hash or CRC, or zeros in place of weights."
+        ),
+        "file-unreadable": _error("The system refused to read a file."),
+        "pickle-unsafe": _error(
+            "Loading the pickle would run foreign code.", "Weights only load failed"
+        ),
+        "shard-missing": _error("The index names a shard that is not there."),
+        "index-mismatch": _error("The index is missing, or disagrees with its shards."),
+        "stale-weights": _warning("A single file lies beside shards, and loaders take the file."),
+        "adapter-beside-model": _warning(
+            "Adapter files lie in a model's folder, so transformers applies them on top.",
+            allowable=True,
+        ),
+        "json-bom": Code(
+            "note", "JSON with a byte order mark, which PEFT cannot read.", "Unexpected UTF-8 BOM"
+        ),
+        "manifest-stale": _warning("A config or tokenizer file changed after ckpt wrote it."),
+        "manifest-newer": _error("A later version of ckpt wrote the folder in a newer format."),
+        "save-incomplete": _error("A save was cut off before all of its files were written."),
+    },
+    "Tensors": {
+        "tensor-zero-size": _error(
+            "Tensors were saved under ZeRO-3 without being gathered.",
+            "size mismatch ... torch.Size([0])",
+        ),
+        "tensor-flattened": _error("Matrices were saved as FSDP's flat slices.", "size mismatch"),
+        "tensor-missing": _error(
+            "An A lacks its B, or a layer lacks a tensor that the model needs.",
+            "newly initialized",
+            allowable=True,
+        ),
+        "tensor-nonfinite": _error("A tensor holds NaN or infinity."),
+    },
+    "Names": {
+        "key-wrapper": _error(
+            "The names hold a wrapper of DDP, FSDP, torch.compile or activation checkpointing.",
+            "Found missing adapter keys",
+        ),
+        "key-double-wrap": _error(
+            "The model was wrapped in PEFT twice or more.", "is not on the expected device meta"
+        ),
+        "key-prefix-missing": _error(
+            "The adapter's names do not start with `base_model.model.`.",
+            "Found missing adapter keys",
+        ),
+        "key-adapter-name": _warning("The adapter's own name is still in its keys."),
+        "key-layout": _warning("The adapter has the module names of another transformers version."),
+        "lora-embedded": _warning(
+            "A whole model was saved with LoRA inside. An error unless its config wraps it again.",
+            "newly initialized",
+        ),
+    },
+    "Adapters": {
+        "adapter-empty": _error(
+            "The adapter file holds no LoRA weight.", "does not contain a LoRA weight"
+        ),
+        "adapter-misnamed": _error(
+            "The adapter's file has a name that PEFT does not look for.",
+            "Repo id must be in the form",
+        ),
+        "adapter-config-missing": _error("There is no config.", "Can't find 'adapter_config.json'"),
+        "adapter-config-mismatch": _error(
+            "The config disagrees with the tensors, or its `lora_alpha` is 0.", "size mismatch"
+        ),
+        "adapter-config-newer": _warning("The config sets a key that ckpt does not know."),
+        "adapter-unsupported": Code(
+            "note", "ckpt cannot merge this method or feature. An error when a merge is asked for."
+        ),
+        "adapter-untrained": _error(
+            "Every B is zero, so the LoRA does nothing. A warning when only some are.",
+            allowable=True,
+        ),
+        "adapter-partial-rows": _warning("Each B holds only one rank's rows."),
+        "adapter-unchanged": _warning("Successive checkpoints hold the same weights."),
+        "adapter-alters-base": _warning(
+            "PiSSA, OLoRA or the like changed the base, and the adapter was not converted.",
+            allowable=True,
+        ),
+        "saved-module-missing": _error(
+            "A module that was trained whole is not in the file.", allowable=True
+        ),
+        "side-weights": _warning(
+            "Trained weights lie in a side file, which PEFT ignores.", allowable=True
+        ),
+    },
+    "An adapter and its base": {
+        "base-unresolved": _warning("The config names no base, or a path on another machine."),
+        "adapter-unmatched": _error(
+            "The base has no place for an adapter tensor.", "Target modules ... not found"
+        ),
+        "base-mismatch": _error(
+            "The base has other shapes, or other weights, than the one that was trained on.",
+            "size mismatch",
+            allowable=True,
+        ),
+        "already-merged": _error("The base's lineage already holds the adapter.", allowable=True),
+        "adapter-continued": _error(
+            "One stage is another trained further. A warning where the tensors leave it open.",
+            allowable=True,
+        ),
+        "stage-missing": _error(
+            "The adapter was trained on top of one that is absent.", allowable=True
+        ),
+        "stage-order": _error("The stages are not in the order of their training.", allowable=True),
+        "vocab-mismatch": _error(
+            "The tokenizer or the config has more tokens than the embedding has rows.",
+            "index out of range in self",
+            allowable=True,
+        ),
+        "tie-conflict": _warning(
+            "One side of tied weights differs. PEFT's own merge is wrong here."
+        ),
+        "quantized-base": _warning("The base is quantized. An error when a merge is asked for."),
+        "rounding-loss": _warning("Rounding to 16 bits took much of the update out of a merge."),
+    },
+    "Models": {
+        "model-partial": _error(
+            "A whole model's config lies beside a small part of its weights.",
+            "newly initialized",
+            allowable=True,
+        ),
+        "model-config-mismatch": _error(
+            "The config calls for other shapes than the weights have.", "size mismatch"
+        ),
+        "eos-mismatch": _warning("The tokenizer's end token does not stop generation."),
+        "companion-missing": _warning("There is no config, or a tokenizer lacks its vocabulary."),
+        "remote-code-missing": _error(
+            "`auto_map` names a file that is not there.", "does not appear to have a file named"
+        ),
+        "quant-config-stale": _error(
+            "The config says quantized, and the weights are not.", allowable=True
+        ),
+    },
+    "Runs": {
+        "resume-weights-only": _warning("No optimizer state. Trainer resumes without a word."),
+        "resume-scheduler": _warning("No scheduler state."),
+        "resume-rng": _warning("No RNG state."),
+        "history-jump": _warning("The step, the loss or the learning rate jumps in the log."),
+        "loss-flat": _warning("The log shows a run that learned nothing."),
+    },
+    "Failures of a command": {
+        "not-found": _error("There is no such path, repository or adapter."),
+        "ambiguous": _error("There is more than one candidate."),
+        "wrong-kind": _error("The command needs another kind of checkpoint."),
+        "hub-unavailable": _error("The Hub could not be reached, or refused."),
+        "device-unavailable": _error("The device is not there, or is full."),
+        "output-exists": _error("The output would replace something."),
+        "disk-full": _error("There is no room for the output."),
+        "write-failed": _error("The system refused a write."),
+        "verify-unavailable": _error("`--verify` cannot run this model here."),
+        "verify-failed": _error("The merged model does not compute what base + adapter does."),
+    },
+}
+CODES = {name: code for family in FAMILIES.values() for name, code in family.items()}
+ALLOWABLE = sorted(name for name, code in CODES.items() if code.allowable)

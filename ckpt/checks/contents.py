@@ -1,0 +1,157 @@
+"""What only the values show: damage, NaNs, and weights that never trained."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ckpt import wording
+from ckpt.checks import files
+from ckpt.checks.finding import Finding, finding
+from ckpt.checks.subject import Subject
+from ckpt.formats import scan, values, weights
+from ckpt.formats.tensor import LazyTensor, Tensors
+from ckpt.lora.keys import Role
+
+_MAY_BE_INFINITE = re.compile(r"mask|attn\.bias$|attention\.bias$|_(min|max)$|(min|max)_val$")
+_STARTS_AT_ZERO = re.compile("lora_|zero_|gate$|_token$|embedding")
+_ZERO_TAIL_BYTES = 1 << 16
+
+
+def weight_bytes(subject: Subject) -> Iterator[Finding]:
+    """One pass over each file, for hashes, CRCs and non-finite values."""
+    checkpoint = subject.checkpoint
+    assert checkpoint.weights is not None
+    recorded = checkpoint.manifest.files if checkpoint.manifest else {}
+    hashes = {checkpoint.folder / name: record for name, record in recorded.items()}
+    # A wrong size is already reported.
+    hashes = {p: r for p, r in hashes.items() if p.is_file() and p.stat().st_size == r.size}
+    paths = [*weights.files_of(checkpoint.weights), *checkpoint.side_files(), *hashes]
+    results = scan.scan_all(list(dict.fromkeys(paths)), hashed=hashes.keys())
+    yield from files.changed_files([p for p, r in hashes.items() if results[p].hash != r.hash])
+    yield from scan_findings(results)
+
+
+def scan_findings(results: dict[Path, scan.Scan]) -> Iterator[Finding]:
+    for path, result in results.items():
+        if result.damaged:
+            yield finding(
+                "file-corrupt",
+                f"{path} is damaged: {wording.some(result.damaged)} does not match its CRC. "
+                "torch.load does not check that, and would give wrong values.",
+                "Download or copy it again, or use an earlier checkpoint.",
+            )
+    bad = [
+        (path, name)
+        for path, result in results.items()
+        if not result.damaged
+        for name, has_nan in result.nonfinite.items()
+        if has_nan or not _MAY_BE_INFINITE.search(name)
+    ]
+    if bad:
+        yield finding(
+            "tensor-nonfinite",
+            f"NaN or infinity in {wording.count(len(bad), 'tensor')}, such as {bad[0][1]} in "
+            f"{bad[0][0]}: the run diverged or overflowed. The model's output would be garbage.",
+            "Use the last checkpoint from before that, and lower the learning rate or use bf16.",
+        )
+
+
+def zero_body(subject: Subject) -> Iterator[Finding]:
+    """A download that reserved its space and never filled it. Healthy files cost a few bytes."""
+    by_file: dict[Path | None, dict[str, LazyTensor]] = defaultdict(dict)
+    for name, tensor in subject.checkpoint.tensors.items():
+        if tensor.elements and tensor.extents:
+            by_file[tensor.extents[0].path][name] = tensor
+    for path, tensors in by_file.items():
+        if blank := _blank_stretch(tensors):
+            yield finding(
+                "file-corrupt",
+                f"{path} holds zeros in place of {wording.some(blank)}, as an unfinished download "
+                "or copy does. It would load without complaint.",
+                "Download or copy it again.",
+            )
+
+
+def _blank_stretch(tensors: Tensors) -> list[str]:
+    ordered = sorted(
+        {t: n for n, t in tensors.items()}.items(), key=lambda e: e[0].extents[0].offset
+    )
+    for is_zero, stretch in itertools.groupby(ordered, key=lambda entry: values.is_zero(entry[0])):
+        names = [name for _, name in stretch]
+        matrices = [n for n in names if len(tensors[n].shape) > 1 and min(tensors[n].shape) > 1]
+        # One matrix may start at zero by design. Two in a row, or a whole file, do not.
+        telling = [name for name in matrices if not _STARTS_AT_ZERO.search(name)]
+        if is_zero and (len(telling) > 1 or (matrices and len(names) == len(ordered))):
+            return names
+    last, name = ordered[-1]
+    if len(last.shape) < 2 or last.size_bytes <= _ZERO_TAIL_BYTES:
+        return []
+    # Padding is whole rows of zeros. A download stops anywhere.
+    if not any(last.read(last.size_bytes - _ZERO_TAIL_BYTES)) and _ends_mid_row(last):
+        return [f"the end of {name}"]
+    return []
+
+
+def _ends_mid_row(tensor: LazyTensor) -> bool:
+    row_bytes = tensor.size_bytes // tensor.shape[0]
+    for start, length in reversed(list(values.spans(tensor.size_bytes))):
+        if filled := len(tensor.read(start, length).rstrip(b"\0")):
+            return -(start + filled) % row_bytes >= 64
+    return False
+
+
+def untrained(subject: Subject) -> Iterator[Finding]:
+    if not subject.is_lora:
+        return
+    factors = (Role.A, Role.B, Role.EMBEDDING_A, Role.EMBEDDING_B)
+    found = [(key, t) for key, t in subject.entries if key.role in factors and t.elements]
+    modules = {key.stem for key, _ in found}
+    # Embeddings and some initialisations start with A at zero instead.
+    idle = sorted({key.stem for key, t in found if values.is_zero(t)}, key=wording.natural_order)
+    history = subject.checkpoint.history if idle else None
+    if not idle or (history and history.step == 0):
+        return
+    if len(idle) == len(modules):
+        yield finding(
+            "adapter-untrained",
+            f"Every lora_B in {subject.name} is still zero, so the LoRA changes nothing.",
+            "Use a later checkpoint. If all are like this, check the learning rate, and that "
+            "gradients reach the LoRA (enable_input_require_grads with gradient checkpointing).",
+        )
+    else:
+        yield finding(
+            "adapter-untrained",
+            f"{len(idle):,} of the {len(modules):,} LoRA modules in {subject.name} never trained: "
+            f"{wording.some(idle)}.",
+            "Nothing, if the training data never reached them, as with an unused vision tower.",
+            "warning",
+        )
+
+
+def partial_rows(subject: Subject) -> Iterator[Finding]:
+    spans = []
+    for key, tensor in subject.entries if subject.is_lora else ():
+        if (
+            key.role is Role.B
+            and len(tensor.shape) > 1
+            and tensor.elements
+            and tensor.dtype.is_plain_float
+        ):
+            rows = np.flatnonzero(values.floats(tensor).reshape(tensor.shape[0], -1).any(axis=1))
+            if len(rows) and rows[-1] - rows[0] >= -(-tensor.shape[0] // 2):
+                return  # more than one of two ranks could have held
+            if len(rows) and tensor.shape[0] > 1:
+                spans.append(f"rows {rows[0]} to {rows[-1]} of {tensor.shape[0]} in {key.stem}")
+    if spans:
+        yield finding(
+            "adapter-partial-rows",
+            f"Every lora_B in {subject.name} is zero outside one block of rows, such as "
+            f"{spans[0]}. Only one rank's slice was saved, so most of the training is missing.",
+            "Use the run's sharded checkpoint, or train again and gather the weights to save them.",
+        )

@@ -1,0 +1,226 @@
+"""Whether these adapters, in this order, belong on this base."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ckpt import wording
+from ckpt.checks.finding import Finding, finding
+from ckpt.errors import CkptError
+from ckpt.formats import values
+from ckpt.formats.tensor import LazyTensor
+from ckpt.lora.adapter import Adapter
+from ckpt.store import fingerprint, locate
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Lineage, Root, Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """An adapter that the user named, and what is known of where it came from."""
+
+    checkpoint: Checkpoint
+    adapter: Adapter
+
+    @cached_property
+    def stage(self) -> Stage:
+        recorded = self.checkpoint.manifest
+        if recorded and recorded.kind == "adapter" and recorded.lineage.adapters:
+            last = recorded.lineage.adapters[-1]
+            if last.id == self.adapter.id:
+                return last
+        try:
+            step = self.checkpoint.history.step if self.checkpoint.history else None
+        except CkptError:
+            step = None  # a damaged log is no reason to refuse the weights
+        return Stage(self.adapter.id, self.checkpoint.lasting_name, step)
+
+    @cached_property
+    def local_base(self) -> Checkpoint | None:
+        recorded = self.adapter.config.base
+        folder = locate.local_base(recorded, self.checkpoint.folder) if recorded else None
+        return Checkpoint.at(folder) if folder else None
+
+    @cached_property
+    def ancestry(self) -> Lineage | None:
+        """What it was trained on: from its own manifest, or that of the base that it names."""
+        recorded = self.checkpoint.manifest
+        if recorded and recorded.kind == "adapter" and recorded.lineage.base.fingerprint:
+            return Lineage(recorded.lineage.base, recorded.lineage.adapters[:-1])
+        if self.local_base and self.local_base.manifest:
+            lineage = self.local_base.manifest.lineage
+            # A base that holds this adapter was written over since the training.
+            return lineage if self.stage.id not in _ids(lineage.adapters) else None
+        return None
+
+
+def lineage_of(base: Checkpoint) -> Lineage:
+    if base.manifest and base.manifest.lineage.base.fingerprint:
+        return base.manifest.lineage
+    return Lineage(Root(base.lasting_name, base.revision, fingerprint.take(base.tensors)))
+
+
+def check(given: Sequence[Given], base: Checkpoint | None, held: Lineage | None) -> list[Finding]:
+    """`held` is the lineage of the base. Without a base, the first adapter's ancestry stands."""
+    held = held or given[0].ancestry or Lineage()
+    found = list(_order(given))
+    for index, each in enumerate(given):
+        before = held.then(*(earlier.stage for earlier in given[:index]))
+        found += _repeats(each, held, before, base)
+        found += _ancestors(each, held, before, base, given[index + 1 :])
+    for first, second in itertools.combinations(given, 2):
+        found += _continued(first, second)
+    if base is not None:
+        found += _named_base(given[0], base)
+    return found
+
+
+def _ids(stages: Sequence[Stage]) -> set[str]:
+    return {part.id for stage in stages for part in (stage, *stage.parts())}
+
+
+def _order(given: Sequence[Given]) -> Iterator[Finding]:
+    for first, second in itertools.combinations(given, 2):
+        if first.ancestry and _ids([second.stage]) & _ids(first.ancestry.adapters):
+            yield finding(
+                "stage-order",
+                f"{first.adapter.name} was trained on top of {second.adapter.name}, and comes "
+                "first.",
+                f"Name {second.adapter.name} first.",
+            )
+
+
+def _repeats(
+    each: Given, held: Lineage, before: Lineage, base: Checkpoint | None
+) -> Iterator[Finding]:
+    name, ids = each.adapter.name, _ids([each.stage])
+    if ids & _ids(held.adapters):
+        yield finding(
+            "already-merged",
+            f"The lineage of {base.name if base else 'the base'} says that {name} is already "
+            "merged into it. Merging it again would double its effect.",
+            f"Use that model as it is, or start from its own base, {held.base.name}.",
+        )
+    elif ids & _ids(before.adapters):
+        message = f"{name} repeats an adapter that is named before it, which would count twice."
+        yield finding("already-merged", message, "Name it once.")
+    elif set(each.stage.continues) & _ids(before.adapters):
+        message = f"{name} is an earlier adapter trained further, which would then count twice."
+        yield finding("adapter-continued", message, "Use the later adapter alone.")
+
+
+def _ancestors(
+    each: Given, held: Lineage, before: Lineage, base: Checkpoint | None, later: Sequence[Given]
+) -> Iterator[Finding]:
+    ancestry, name = each.ancestry, each.adapter.name
+    if ancestry is None:
+        return
+    base_name = base.name if base else "the first adapter's base"
+    needed = [part for stage in ancestry.adapters for part in stage.parts()]
+    supplied = _ids([*before.adapters, *(other.stage for other in later)])
+    absent = [stage.name for stage in needed if stage.id not in supplied]
+    root = fingerprint.compare(ancestry.base.fingerprint, held.base.fingerprint)
+    if absent and root != "same" and not held.adapters:
+        # Another tool may have merged the earlier stages, and left no lineage.
+        if held.base.fingerprint:
+            message = (
+                f"{name} was trained on top of {wording.some(absent)}, and {base_name} has no "
+                "lineage to show that it holds that."
+            )
+            yield finding("stage-missing", message, "Make sure that it does.", "warning")
+    elif root == "different":
+        yield finding(
+            "base-mismatch",
+            f"{name} was trained on {ancestry.base.name}, and {base_name} comes from other "
+            "weights: their fingerprints differ.",
+            f"Give {ancestry.base.name} with --base.",
+        )
+    elif absent:
+        yield finding(
+            "stage-missing",
+            f"{name} was trained on top of {wording.some(absent)}, which is neither in {base_name} "
+            "nor named before it.",
+            f"Name that stage first: {wording.command('merge', *absent, name)}",
+        )
+    elif extra := [
+        part.name
+        for stage in before.adapters
+        for part in stage.parts()
+        if part.id not in _ids(needed) | _ids([each.stage])
+    ]:
+        message = f"{name} was trained without {wording.some(extra)}, and would go on top of it."
+        yield finding("base-mismatch", message, "Nothing, if you mean to combine them.", "warning")
+
+
+def _named_base(first: Given, base: Checkpoint) -> Iterator[Finding]:
+    named = first.local_base
+    if first.ancestry or named is None or named.folder.resolve() == base.folder.resolve():
+        return
+    try:
+        verdict = fingerprint.compare(
+            fingerprint.take(named.tensors), fingerprint.take(base.tensors)
+        )
+    except CkptError:
+        return  # it is not the base that was asked for, so its faults are not ours
+    if verdict == "different":
+        yield finding(
+            "base-mismatch",
+            f"{first.adapter.name} names {named.name} as its base, and {base.name} has other "
+            "weights.",
+            "Leave --base out, unless you mean to move the adapter to another model.",
+            "warning",
+        )
+
+
+def _continued(first: Given, second: Given) -> Iterator[Finding]:
+    """A continued adapter keeps its A, and keeps the B that it started from inside the new one."""
+    ours = {pair.stem: pair for pair in first.adapter.pairs}
+    theirs = {pair.stem: pair for pair in second.adapter.pairs}
+    if second.ancestry and first.stage.id in _ids(second.ancestry.adapters):
+        return
+    if first.stage.id == second.stage.id or not ours or ours.keys() != theirs.keys():
+        return
+    if any(
+        (p.a.shape, p.b.shape) != (theirs[k].a.shape, theirs[k].b.shape) for k, p in ours.items()
+    ):
+        return
+    a = [_likeness(pair.a, theirs[stem].a) for stem, pair in ours.items()]
+    b = [each for stem, pair in ours.items() if (each := _likeness(pair.b, theirs[stem].b))]
+    if not b or not all(a):
+        return
+    cos_a = statistics.median(each[0] for each in a if each)
+    cos_b, kept, kept_backwards = (statistics.median(column) for column in zip(*b, strict=True))
+    certain = cos_b >= 0.7 and max(kept, kept_backwards) >= 0.9
+    if cos_a < 0.1 or (kept < 0.5 and not certain):
+        return
+    names = [first.adapter.name, second.adapter.name]
+    homes = [each.checkpoint.home.resolve() for each in (first, second)]
+    same_run = homes[0].parent == homes[1].parent and all("checkpoint-" in h.name for h in homes)
+    certain = certain or same_run
+    backwards = kept < 0.9 <= kept_backwards and certain
+    earlier, later = reversed(names) if backwards else names
+    yield finding(
+        "adapter-continued",
+        f"{later} {'is' if certain else 'may be'} {earlier} trained further, not a new stage on "
+        f"top of it (cosine of A {cos_a:.2f}, of B {cos_b:.2f}). Applying both would count the "
+        "earlier training twice.",
+        f"Use the later one alone: {wording.command('merge', later)}",
+        "error" if certain else "warning",
+    )
+
+
+def _likeness(first: LazyTensor, second: LazyTensor) -> tuple[float, float, float] | None:
+    """The cosine, and how much of each is in the other."""
+    one, other = values.floats(first), values.floats(second)
+    shared, ones, others = (float(np.dot(*v)) for v in ((one, other), (one, one), (other, other)))
+    return (
+        (shared / (ones * others) ** 0.5, shared / ones, shared / others)
+        if ones and others
+        else None
+    )

@@ -1,0 +1,45 @@
+"""The `ckpt` command."""
+
+from __future__ import annotations
+
+import gc
+import io
+import signal
+import sys
+
+import click
+
+from ckpt.cli.inspect import inspect
+from ckpt.cli.merge import merge
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="ckpt-toolkit")
+def cli() -> None:
+    """Inspect, repair and merge fine-tuning checkpoints.
+
+    A PATH is a file, a checkpoint folder, a run folder or a Hub id (org/name[@revision]).
+    Left out, it is the current folder, or the only run below it.
+
+    \b
+    Example:
+      ckpt inspect runs/my-lora
+    """
+
+
+for command in (inspect, merge):
+    cli.add_command(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
+    # Unwind like Ctrl-C, so that a half-written output is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # While torch imports, the threads that copy need their turn more often than every 5 ms.
+    sys.setswitchinterval(0.0005)
+    try:
+        cli(prog_name="ckpt")
+    finally:
+        gc.freeze()  # spares the exit a collection of everything that torch allocated

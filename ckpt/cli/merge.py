@@ -1,0 +1,136 @@
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ckpt
+from ckpt import wording
+from ckpt.cli import options
+from ckpt.cli.screen import Screen, progress_bar
+
+if TYPE_CHECKING:
+    from ckpt.ops.merge import MergeResult
+    from ckpt.ops.verify import Verification
+
+
+def _device(_context: click.Context, _option: click.Parameter, name: str) -> str:
+    from ckpt.engine.devices import DEVICE_NAME
+
+    if not DEVICE_NAME.fullmatch(name):
+        raise click.BadParameter(f"{name!r} is not cpu, cuda or cuda:N.")
+    return name
+
+
+def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
+    from ckpt.ops.destination import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+max_shard_size = click.option(
+    "--max-shard-size",
+    default="5GB",
+    show_default=True,
+    metavar="SIZE",
+    callback=_size,
+    help="Split the weights into files of at most this size.",
+)
+
+
+@click.command()
+@click.argument("adapters", nargs=-1, type=options.PATH, metavar="[ADAPTER]...")
+@options.base("The model to merge into. By default the one that the first adapter names.")
+@options.writes_folder("merged")
+@click.option(
+    "--device",
+    default="cpu",
+    show_default=True,
+    metavar="cpu|cuda[:N]",
+    callback=_device,
+    help="Where to do the arithmetic.",
+)
+@options.dtype
+@max_shard_size
+@click.option(
+    "--verify", is_flag=True, help="Compare the result's logits with base + adapter under PEFT."
+)
+@click.option("--trust-remote-code", is_flag=True, help="Let --verify run the model's own code.")
+@options.adapter_name
+@options.allow
+@options.as_json
+def merge(adapters: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+    """Merge LoRA adapters into their base, in order.
+
+    \b
+    Examples:
+      ckpt merge runs/my-lora -o merged --verify
+      ckpt merge stage1 stage2 --base HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+
+    def job() -> MergeResult:
+        with progress_bar("merging") as progress:
+            return ckpt.merge(*adapters, progress=progress, **settings)
+
+    options.finish(job, _render, as_json)
+
+
+def _render(screen: Screen, result: MergeResult) -> None:
+    verb = "Would merge" if result.dry_run else "Merged"
+    screen.line((f"{verb} ", "bold green"), f"{', then '.join(result.adapters)} into {result.base}")
+    screen.field(
+        "output", f"{result.output} ({wording.size(result.size_bytes)}, {result.dtype})", "bold"
+    )
+    screen.field("changed", f"{len(result.changed):,} of {wording.count(result.tensors, 'tensor')}")
+    if result.dry_run:
+        for pattern, number in Counter(
+            re.sub(r"\.[0-9]+\.", ".*.", n) for n in result.changed
+        ).items():
+            screen.field("", f"{number:>5} x {pattern}")
+        screen.field("files", ", ".join(result.files))
+    else:
+        _measurements(screen, result)
+    if result.verification:
+        _verification(screen, result.verification)
+    screen.notes(result.notes)
+    screen.findings(result.findings)
+
+
+def _measurements(screen: Screen, result: MergeResult) -> None:
+    if result.relative_update is not None:
+        screen.field(
+            "update", f"{100 * result.relative_update:.3g}% of the norm of the adapted weights"
+        )
+    if result.survived_rounding is not None:
+        screen.field(
+            "rounding", f"{result.survived_rounding:.1%} of the update survived in {result.dtype}"
+        )
+    speed = wording.size(result.size_bytes / result.seconds)
+    screen.field("speed", f"{result.seconds:.1f} s on {result.device}, {speed}/s")
+    on_device = (
+        f", and {wording.size(result.peak_device_bytes)} on the GPU"
+        if result.peak_device_bytes
+        else ""
+    )
+    screen.field("peak memory", wording.size(result.peak_memory_bytes) + on_device)
+
+
+def _verification(screen: Screen, checked: Verification) -> None:
+    screen.field(
+        "verified",
+        f"logits are {checked.error:.2g} from base + adapter under PEFT (rounding allows "
+        f"{checked.tolerance:.2g}; the adapter moves them by {checked.adapter_effect:.2g})",
+        "green",
+    )
+    if checked.adapter_effect <= checked.tolerance:
+        screen.field(
+            "", "That proves little: the adapter's effect is within the rounding.", "yellow"
+        )
+    if checked.modules_exercised < checked.modules:
+        reached = f"{checked.modules_exercised} of the {checked.modules} adapted modules"
+        screen.field("", f"The test input reached only {reached}.", "yellow")

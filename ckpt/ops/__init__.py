@@ -1,0 +1,1 @@
+"""One module for each operation. Each returns a result and prints nothing."""

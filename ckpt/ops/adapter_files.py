@@ -1,0 +1,52 @@
+"""An adapter as the files that PEFT loads."""
+
+from __future__ import annotations
+
+from ckpt.engine.plan import Plan
+from ckpt.formats import filenames, jsonfile
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import LazyTensor
+from ckpt.lora.adapter import Adapter
+from ckpt.lora.keys import Key, Role
+from ckpt.lora.updates import Recipe
+from ckpt.store import manifest
+
+_SWIFT_KEYS = (
+    "swift_type",
+    "enable_lora",
+    "lora_dtype",
+    "lorap_emb_lr",
+    "lorap_lr_ratio",
+    "model_key_mapping",
+    "use_merged_linear",
+    "use_qa_lora",
+)
+
+
+def tensors_of(adapter: Adapter) -> dict[str, LazyTensor]:
+    named: list[tuple[Role, str, LazyTensor | None]] = []
+    for pair in adapter.pairs:
+        a, b = (Role.EMBEDDING_A, Role.EMBEDDING_B) if pair.is_embedding else (Role.A, Role.B)
+        leaves = {a: pair.a, b: pair.b, Role.MAGNITUDE: pair.magnitude, Role.B_BIAS: pair.bias}
+        named += [(role, pair.stem, tensor) for role, tensor in leaves.items()]
+    named += [(Role.TOKENS, tokens.module, tokens.rows) for tokens in adapter.tokens]
+    named += [(Role.WHOLE, saved.stem, saved.tensor) for saved in adapter.saved]
+    return {Key(role, stem).canonical: tensor for role, stem, tensor in named if tensor}
+
+
+def config_of(adapter: Adapter) -> Json:
+    config = {key: value for key, value in adapter.config.raw.items() if key not in _SWIFT_KEYS}
+    return {**config, "peft_type": "LORA"}
+
+
+def plan_copy(
+    adapter: Adapter, lineage: manifest.Lineage | None = None, *, base_is_final: bool = False
+) -> Plan:
+    """`base_is_final` keeps PEFT from redoing an initialisation that changes the base."""
+    config = config_of(adapter) | ({"init_lora_weights": True} if base_is_final else {})
+    versions = manifest.library_versions([])
+    plan = Plan(manifest.Manifest("adapter", lineage or manifest.Lineage(), versions=versions))
+    plan.other_files[filenames.ADAPTER_CONFIG] = jsonfile.encode(config)
+    recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors_of(adapter).items()}
+    plan.add_weights("adapter_model", recipes)
+    return plan

@@ -1,0 +1,262 @@
+"""`ckpt inspect`: what a path is, from headers and JSON alone."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from ckpt import wording
+from ckpt.checks import finding, headers, runs
+from ckpt.checks.finding import Finding
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError, plain_errors
+from ckpt.formats import tensor, weights
+from ckpt.lora.keys import Role
+from ckpt.store import locate, modelconfig, trainers
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.history import History
+from ckpt.store.locate import PathLike, Several
+from ckpt.store.runs import Run, Save, parts_in
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    method: str
+    base: str | None
+    task_type: str | None
+    ranks: tuple[int, ...]
+    alphas: tuple[float, ...]
+    targets: tuple[str, ...]  # the last part of the adapted modules' names
+    modules: int
+    saved_modules: tuple[str, ...]
+    features: tuple[str, ...]  # such as "DoRA"
+
+
+@dataclass(frozen=True)
+class TrainingInfo:
+    trainer: str | None
+    step: int | None
+    max_steps: int | None
+    loss: float | None
+    eval_loss: float | None
+    losses: tuple[float, ...]  # as logged, oldest first
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """One row of a run's table."""
+
+    path: str
+    step: int
+    loss: float | None
+    eval_loss: float | None
+    size_bytes: int
+    whole: bool
+    has_optimizer: bool
+    best: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """For a run, the weights described are the ones that `merge` would take."""
+
+    path: str
+    kind: Literal["model", "adapter", "weights", "run", "folder", "empty"]
+    weights: str | None = None  # the file or index that was read
+    shards: int = 0
+    architecture: str | None = None
+    parameters: int | None = None
+    size_bytes: int | None = None
+    dtypes: dict[str, int] | None = None  # the number of values in each
+    quantization: str | None = None
+    tensor_count: int | None = None
+    tensors: tuple[TensorInfo, ...] | None = None
+    adapter: AdapterInfo | None = None
+    training: TrainingInfo | None = None
+    checkpoints: tuple[CheckpointInfo, ...] = ()
+    lineage: tuple[str, ...] = ()  # the root base, then each adapter
+    notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    next_commands: tuple[str, ...] = ()
+
+
+@plain_errors()
+def inspect(
+    path: PathLike | None = None, *, adapter_name: str | None = None, tensors: bool = False
+) -> Inspection:
+    """Describe a file, a checkpoint, a run or a Hub id. Faults are findings, not exceptions."""
+    found = locate.survey(path, adapter=adapter_name, headers_only=True)
+    if isinstance(found, Several):
+        names = [each.name if isinstance(each, Checkpoint) else each.folder for each in found.found]
+        commands = tuple(wording.command("inspect", name) for name in names)
+        return Inspection(str(found.folder), "folder", next_commands=commands)
+    if isinstance(found, Checkpoint):
+        return _describe(Subject(found, adapter_name), _readable(lambda: found.history), tensors)
+
+    described = _describe(Subject(found.pick(), adapter_name), found.history, tensors)
+    return replace(
+        described,
+        path=str(found.folder),
+        kind="run",
+        checkpoints=tuple(_row(save, found) for save in found.saves),
+        findings=finding.worst_first([*runs.incomplete_saves(found), *described.findings]),
+    )
+
+
+def _readable(read: Callable[[], Value]) -> Value | None:
+    """None for a faulty file, which the checks report."""
+    try:
+        return read()
+    except CkptError:
+        return None
+
+
+def _describe(subject: Subject, history: History | None, with_tensors: bool) -> Inspection:
+    checkpoint = subject.checkpoint
+    config = _readable(lambda: checkpoint.config) or {}
+    recorded = _readable(lambda: checkpoint.manifest)
+    findings = headers.check(subject)
+    if history:
+        findings += runs.log_findings(history, checkpoint.home)
+    lineage = []
+    if recorded:
+        lineage = [recorded.lineage.base.name or "an unknown base"]
+        lineage += [
+            part.name + (f" (step {part.step})" if part.step is not None else "")
+            for stage in recorded.lineage.adapters
+            for part in stage.parts()
+        ]
+    described = Inspection(
+        path=checkpoint.name,
+        kind=checkpoint.kind,
+        weights=str(checkpoint.weights) if checkpoint.weights else None,
+        architecture=modelconfig.architecture(config) or _text(config.get("model_type")),
+        quantization=modelconfig.quantization(config),
+        adapter=_readable(lambda: _adapter(subject)),
+        training=_training(checkpoint, history),
+        lineage=tuple(lineage),
+        notes=checkpoint.notes,
+        findings=finding.worst_first(findings),
+        next_commands=_next_commands(subject, findings),
+    )
+    if not subject.is_readable or checkpoint.weights is None:
+        return described
+
+    stored = tensor.distinct(checkpoint.tensors)
+    dtypes: Counter[str] = Counter()
+    for each in stored:
+        dtypes[each.dtype.name] += each.elements
+    listed = (
+        sorted(checkpoint.tensors.items(), key=lambda e: wording.natural_order(e[0]))
+        if with_tensors
+        else ()
+    )
+    return replace(
+        described,
+        shards=len(weights.files_of(checkpoint.weights)),
+        parameters=dtypes.total(),
+        size_bytes=sum(each.size_bytes for each in stored),
+        dtypes=dict(dtypes.most_common()),
+        tensor_count=len(checkpoint.tensors),
+        tensors=tuple(TensorInfo(n, t.dtype.name, t.shape) for n, t in listed)
+        if with_tensors
+        else None,
+    )
+
+
+def _adapter(subject: Subject) -> AdapterInfo | None:
+    """Ranks and targets come from the tensors, so that they show even without a config."""
+    keys = subject.keys if subject.is_readable else {}
+    factors = {name: key for name, key in keys.items() if key.role in (Role.A, Role.EMBEDDING_A)}
+    if subject.checkpoint.kind != "adapter" and not factors:
+        return None
+    config = subject.config
+    raw = config.raw if config else {}
+    shapes = [subject.checkpoint.tensors[name].shape for name in factors]
+    ranks = {shape[0] for shape in shapes if len(shape) > 1}
+    if raw.get("target_parameters") or not ranks:  # the experts' As are stacked
+        ranks = {raw.get("r", 0), *(raw.get("rank_pattern") or {}).values()}
+    alphas = {raw.get("lora_alpha"), *(raw.get("alpha_pattern") or {}).values()}
+    features = {
+        "DoRA": any(key.role is Role.MAGNITUDE for key in keys.values()),
+        "rsLoRA": raw.get("use_rslora"),
+        "trainable tokens": raw.get("trainable_token_indices"),
+        "fused experts": raw.get("target_parameters"),
+        "trained biases": raw.get("lora_bias") or raw.get("bias") in ("all", "lora_only"),
+    }
+    return AdapterInfo(
+        method=config.method if config else "LORA",
+        base=config.base if config else None,
+        task_type=config.task_type if config else None,
+        ranks=tuple(sorted(rank for rank in ranks if type(rank) is int and rank)),
+        alphas=tuple(sorted(alpha for alpha in alphas if isinstance(alpha, int | float))),
+        targets=tuple(sorted({key.target.rpartition(".")[2] for key in factors.values()})),
+        modules=len(factors),
+        saved_modules=tuple(config.modules_to_save) if config else (),
+        features=tuple(name for name, present in features.items() if present),
+    )
+
+
+def _training(checkpoint: Checkpoint, history: History | None) -> TrainingInfo | None:
+    if history is None:
+        return None
+    trainer = trainers.identify(checkpoint)
+    return TrainingInfo(
+        trainer=trainer.name if trainer else None,
+        step=history.step,
+        max_steps=history.max_steps,
+        loss=history.latest("loss"),
+        eval_loss=history.latest("eval_loss"),
+        losses=tuple(loss for _, loss in history.series("loss") if math.isfinite(loss)),
+    )
+
+
+def _row(save: Save, run: Run) -> CheckpointInfo:
+    home, history = save.checkpoint.home, run.history
+    reached = history is not None and save.step <= (history.step or 0)
+    losses = (
+        [v for step, v in history.series("loss") if step <= save.step]
+        if history and reached
+        else []
+    )
+    return CheckpointInfo(
+        path=str(home),
+        step=save.step,
+        loss=losses[-1] if losses else None,
+        eval_loss=dict(history.series("eval_loss")).get(save.step) if history else None,
+        size_bytes=sum(file.stat().st_size for file in home.rglob("*") if file.is_file()),
+        whole=save.is_whole,
+        has_optimizer="optimizer state" in parts_in(home),
+        best=history is not None and history.best == home.name,
+    )
+
+
+def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]:
+    codes = {each.code for each in findings}
+    if any(each.fix == subject.recover_command for each in findings):
+        return (subject.recover_command,)
+    if any(each.severity == "error" for each in findings):
+        return ()  # each error has its own next step
+    if subject.checkpoint.kind == "adapter" and not codes & {
+        "adapter-unsupported",
+        "adapter-alters-base",
+    }:
+        needs_base = ["--base", "BASE"] if "base-unresolved" in codes else []
+        return (wording.command("merge", subject.name, *needs_base),)
+    return (wording.command("validate", subject.name),)
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
