@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 
 from ckpt import wording
@@ -87,6 +86,6 @@ def _loss_jump(history: History) -> str | None:
         if min(after) > 1.3 * max(before) and min(after) - max(before) > 2 * (
             max(before) - min(before)
         ):
-            level = statistics.median(before)
+            level = before[-1]
             return f"the loss jumps from {level:.3g} to {after[0]:.3g} at step {series[index][0]}"
     return None

@@ -7,13 +7,12 @@ import dataclasses
 import itertools
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
+import click
 
 if TYPE_CHECKING:
     from ckpt.checks.finding import Finding
@@ -23,14 +22,20 @@ _LABEL_WIDTH = 14
 
 
 class Screen:
+    """Lines are never wrapped, so that commands can be pasted.
+
+    It prints through click: importing rich's console would take a fifth of `inspect`'s time.
+    """
+
     def __init__(self, *, stderr: bool = False) -> None:
-        # Soft wrapping leaves line breaks to the terminal, so that commands can be pasted.
-        self._console = Console(stderr=stderr, soft_wrap=True, highlight=False)
+        self._stderr = stderr
 
     def line(self, *parts: str | tuple[str, str]) -> None:
-        """Each part is text, or text and its style."""
-        styled = [(part, "") if isinstance(part, str) else part for part in parts]
-        self._console.print(Text.assemble(*((_printable(text), style) for text, style in styled)))
+        """Each part is text, or text and a style such as "bold red"."""
+        styled = ((part, "") if isinstance(part, str) else part for part in parts)
+        click.echo(
+            "".join(_styled(_printable(text), style) for text, style in styled), err=self._stderr
+        )
 
     def field(self, label: str, value: str | None, style: str = "") -> None:
         if value:
@@ -38,6 +43,8 @@ class Screen:
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
         """`align` has "<" or ">" for each column."""
+        from rich.cells import cell_len
+
         cells = [header, *([_printable(cell) for cell in row] for row in rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         lines = []
@@ -49,7 +56,7 @@ class Screen:
             )
         self.line((lines[0], "dim"))
         if lines[1:]:
-            self._console.out("\n".join(lines[1:]))
+            click.echo("\n".join(lines[1:]), err=self._stderr)
 
     def notes(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -66,7 +73,7 @@ class Screen:
             self.problem(each.severity, each.code, each.message, each.fix)
 
     def sparkline(self, values: Sequence[float], width: int = 40) -> str:
-        levels = "▁▂▃▄▅▆▇█" if self._console.encoding.startswith("utf") else "_.-=*#"
+        levels = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-=*#"
         buckets = min(width, len(values))
         edges = [len(values) * index // buckets for index in range(buckets + 1)]
         means = [sum(values[a:b]) / (b - a) for a, b in itertools.pairwise(edges)]
@@ -86,6 +93,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         yield None
         return
     from rich import progress
+    from rich.console import Console
 
     columns = (
         label,
@@ -106,6 +114,14 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def _styled(text: str, style: str) -> str:
+    words = style.split()
+    if not words or os.environ.get("NO_COLOR"):
+        return text
+    colour = None if words[-1] in ("bold", "dim") else words[-1]
+    return click.style(text, fg=colour, bold="bold" in words or None, dim="dim" in words or None)
 
 
 def _printable(text: str) -> str:

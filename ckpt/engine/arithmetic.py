@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ckpt.engine.devices import Device
 from ckpt.engine.measures import Measures
-from ckpt.errors import CkptError
 from ckpt.formats import dtypes, values
 from ckpt.formats.tensor import LazyTensor
 from ckpt.lora import updates as u
 from ckpt.lora.updates import Factor, Recipe
+
+# Changes some rows in place, given which of the update's own rows they are.
+Step = Callable[[torch.Tensor, slice], object]
 
 
 @contextlib.contextmanager
@@ -47,111 +48,108 @@ class Arithmetic:
         self._load = functools.lru_cache(maxsize=16)(self._load_uncached)
 
     def compute(
-        self, name: str, recipe: Recipe, rows: range, source: memoryview, output: memoryview
+        self, recipe: Recipe, rows: range, source: memoryview, output: memoryview, measure: bool
     ) -> Measures:
-        """Fill `output`, which may be the same memory as `source`."""
+        """Fill `output`, which may be the same memory as `source`.
+
+        Measuring costs more than merging, so the result is for an average row of the first tile.
+        """
         if not hasattr(self._threads, "scratch"):
             torch.set_num_threads(1)  # the workers are the parallelism
             self._threads.scratch = None
-        before = _matrix(source, recipe.source.dtype, recipe.columns)
-        after = _matrix(output, recipe.dtype, recipe.columns)
-        updates = [update for update in recipe.updates if _overlap(update.rows, rows)]
-        step = max(1, self._device.tile_elements // recipe.columns)
-        if any(isinstance(update, u.Rescale) and update.by_column for update in updates):
-            step = len(rows)
-
-        # Measuring costs more than merging, so the first tile stands for the block.
-        measured = any(isinstance(update, u.AddProduct) for update in updates)
+        tile = min(len(rows), max(1, self._device.tile_elements // recipe.columns))
+        tile = len(rows) if recipe.needs_all_rows else tile
+        sources = _matrix(source, recipe.source.dtype, recipe.columns).split(tile)
+        outputs = _matrix(output, recipe.dtype, recipe.columns).split(tile)
         measures = Measures()
+
+        # Every torch call hands over the GIL, so all that can be is done once for the block.
         with torch.no_grad(), self._device.stream():
-            for start in range(0, len(rows), step):
-                part = slice(start, start + step)
-                sample = measures if measured and start == 0 else None
-                self._tile(name, recipe, updates, rows[part], before[part], after[part], sample)
-        return measures.times(len(rows) / min(step, len(rows)))
+            weights = self._scratch(tile, recipe)
+            steps = [
+                (update, self._prepare(update, weights.dtype))
+                for update in recipe.updates
+                if _overlap(update.rows, rows)
+            ]
+            for start, before, after in zip(rows[::tile], sources, outputs, strict=True):
+                if rows.stop - start < tile:
+                    weights = weights[: rows.stop - start]
+                # A GPU widens and rounds on its own side, so that half as much crosses the bus.
+                stored = before if weights.is_cpu else before.to(weights.device, non_blocking=True)
+                weights.copy_(stored)
+                sampled = measure and start == rows.start
+                for update, step in steps:
+                    if sampled and isinstance(update, u.Round):
+                        measures.rounding += _rounding(weights, update.dtype)
+                    _run(step, update.rows, weights, range(start, min(start + tile, rows.stop)))
+                if sampled:
+                    measures.weight = _squares(stored.float())
+                    measures.update = _squares(weights - stored)
+                    measures.rounding += _rounding(weights, recipe.dtype)
+                after.copy_(
+                    weights if weights.is_cpu else weights.to(after.dtype), non_blocking=True
+                )
+        return measures.times(1 / tile)
 
-    def _tile(
-        self,
-        name: str,
-        recipe: Recipe,
-        updates: list[u.Update],
-        rows: range,
-        before: torch.Tensor,
-        after: torch.Tensor,
-        measures: Measures | None,
-    ) -> None:
-        stored = before.to(self._device.name, non_blocking=True)
-        weights, spare = self._scratch(stored, recipe)
-        weights.copy_(stored)
-        for update in updates:
-            if shared := _overlap(update.rows, rows):
-                local = slice(shared.start - rows.start, shared.stop - rows.start)
-                if measures is not None and isinstance(update, u.Round):
-                    measures.rounding += _rounding(weights[local], update.dtype, spare[local])
-                self._update(update, shared, weights[local], spare[local])
-        if updates or recipe.dtype == dtypes.F16:
-            _check_range(name, weights, recipe)
-        if measures is not None:
-            measures.weight += _squares(spare.copy_(stored))
-            measures.update += _squares(spare.sub_(weights))
-            measures.rounding += _rounding(weights, recipe.dtype, spare)
-        # A GPU rounds first, so that half as much crosses the bus.
-        after.copy_(weights if weights.is_cpu else weights.to(after.dtype), non_blocking=True)
-
-    def _update(
-        self, update: u.Update, rows: range, weights: torch.Tensor, spare: torch.Tensor
-    ) -> None:
-        own = slice(rows.start - update.rows.start, rows.stop - update.rows.start)
-
+    def _prepare(self, update: u.Update, dtype: torch.dtype) -> Step:
         def loaded(factor: Factor) -> torch.Tensor:
-            return factor.view(self._load(factor.tensor)).to(weights.dtype)
+            return factor.view(self._load(factor.tensor)).to(dtype)
 
         match update:
-            case u.AddProduct():
-                # Three steps and not one addmm, to round exactly where PEFT's merge does.
-                torch.mm(loaded(update.left)[own], loaded(update.right), out=spare)
-                weights.add_(spare.mul_(update.scale))
-            case u.Add():
-                weights.add_(loaded(update.values)[own] * update.scale)
+            case u.AddProduct(scale=scale):
+                left, right = loaded(update.left), loaded(update.right)
+                return lambda weights, own: weights.addmm_(left[own], right, alpha=scale)
+            case u.Add(scale=scale):
+                addend = loaded(update.values)
+                return lambda weights, own: weights.add_(addend[own], alpha=scale)
             case u.Assign():
-                weights.copy_(loaded(update.values)[own])
+                new = loaded(update.values)
+                return lambda weights, own: weights.copy_(new[own])
             case u.AssignTokens():
-                inside = [n for n, index in enumerate(update.indices) if index in rows]
-                targets = [update.indices[n] - rows.start for n in inside]
-                weights[targets] = loaded(update.values)[inside]
+                return functools.partial(_assign_tokens, update.indices, loaded(update.values))
             case u.Rescale(by_column=True):
-                weights.mul_(loaded(update.magnitudes).T / weights.norm(dim=0, keepdim=True))
+                lengths = loaded(update.magnitudes).T
+                return lambda weights, _: weights.mul_(lengths / weights.norm(dim=0, keepdim=True))
             case u.Rescale():
-                weights.mul_(loaded(update.magnitudes)[own] / weights.norm(dim=1, keepdim=True))
+                lengths = loaded(update.magnitudes)
+                return lambda weights, own: weights.mul_(
+                    lengths[own] / weights.norm(dim=1, keepdim=True)
+                )
             case u.Round():
-                weights.copy_(weights.to(_torch_dtype(update.dtype)))
+                return lambda weights, _: weights.copy_(weights.to(_torch_dtype(update.dtype)))
 
-    def _scratch(self, like: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
+    def _scratch(self, rows: int, recipe: Recipe) -> torch.Tensor:
         dtype = torch.float64 if recipe.dtype == dtypes.F64 else torch.float32
-        held, needed = self._threads.scratch, like.numel()
-        if held is None or held.dtype != dtype or held.shape[1] < needed:
-            held = self._threads.scratch = torch.empty((2, needed), dtype=dtype, device=like.device)
-        return held[0, :needed].view(like.shape), held[1, :needed].view(like.shape)
+        held, needed = self._threads.scratch, rows * recipe.columns
+        if held is None or held.dtype != dtype or len(held) < needed:
+            held = self._threads.scratch = torch.empty(
+                needed, dtype=dtype, device=self._device.name
+            )
+        scratch: torch.Tensor = held[:needed]
+        return scratch.view(rows, recipe.columns)
 
     def _load_uncached(self, tensor: LazyTensor) -> torch.Tensor:
         # A blocking copy, so that the result is safe to use from any stream.
         return torch.from_numpy(values.floats(tensor)).view(tensor.shape).to(self._device.name)
 
 
-def _check_range(name: str, weights: torch.Tensor, recipe: Recipe) -> None:
-    largest = max(abs(bound.item()) for bound in torch.aminmax(weights))
-    if not math.isfinite(largest) and not recipe.updates:  # a mask may hold -inf
-        largest = weights.nan_to_num(0, 0, 0).abs().max().item()
-    if not math.isfinite(largest):
-        message = f"{name} comes out with NaN or infinite values, from the base or the adapter."
-        raise CkptError("tensor-nonfinite", message, "Find the source with `ckpt validate`.")
-    if torch.tensor(largest, dtype=torch.float64).to(_torch_dtype(recipe.dtype)).isinf():
-        message = f"{name} reaches {largest:.3g}, which {recipe.dtype.name} cannot hold."
-        raise CkptError("tensor-nonfinite", message, "Use --dtype bfloat16 or --dtype float32.")
+def _run(step: Step, changes: range, weights: torch.Tensor, rows: range) -> None:
+    """Apply a step to those of `rows` that it changes."""
+    if shared := _overlap(changes, rows):
+        if shared != rows:
+            weights = weights[shared.start - rows.start : shared.stop - rows.start]
+        step(weights, slice(shared.start - changes.start, shared.stop - changes.start))
 
 
-def _rounding(weights: torch.Tensor, dtype: dtypes.DType, spare: torch.Tensor) -> float:
-    return _squares(spare.copy_(weights.to(_torch_dtype(dtype))).sub_(weights))
+def _assign_tokens(
+    indices: tuple[int, ...], trained: torch.Tensor, weights: torch.Tensor, own: slice
+) -> None:
+    if inside := [n for n, index in enumerate(indices) if own.start <= index < own.stop]:
+        weights[[indices[n] - own.start for n in inside]] = trained[inside]
+
+
+def _rounding(weights: torch.Tensor, dtype: dtypes.DType) -> float:
+    return _squares(weights - weights.to(_torch_dtype(dtype)))
 
 
 def _squares(tensor: torch.Tensor) -> float:

@@ -9,17 +9,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ckpt.engine.devices import Device
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import Plan
-from ckpt.formats import safetensors, values
-from ckpt.lora.updates import Recipe, Rescale
+from ckpt.errors import CkptError
+from ckpt.formats import dtypes, safetensors, values
+from ckpt.lora.updates import AddProduct, Recipe
 from ckpt.store.atomic import Staging
 
 if TYPE_CHECKING:
     from ckpt.engine.arithmetic import Arithmetic
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
+_SAMPLE_EVERY = 8
 
 
 def execute(
@@ -40,6 +44,7 @@ def execute(
                         progress(done, total)
     for name, content in plan.other_files.items():
         staging.put(name, content)
+    staging.sync()
     return measures
 
 
@@ -48,6 +53,7 @@ class _Block:
     name: str
     recipe: Recipe
     span: range  # bytes of a copy, rows of anything else
+    stands_for: int  # the rows that it is measured on behalf of, or 0
 
 
 class _Buffers:
@@ -100,10 +106,12 @@ class _Pipeline:
             length = recipe.source.elements // recipe.columns
             widest = max(recipe.dtype.bits, recipe.source.dtype.bits) // 8
             step = max(1, step // (widest * recipe.columns))
-            if any(isinstance(update, Rescale) and update.by_column for update in recipe.updates):
-                step = length  # the norm of a column needs all of its rows
-        for start, size in values.spans(length, step):
-            yield _Block(name, recipe, range(start, start + size))
+            step = length if recipe.needs_all_rows else step
+        has_lora = any(isinstance(update, AddProduct) for update in recipe.updates)
+        for index, (start, size) in enumerate(values.spans(length, step)):
+            is_sample = has_lora and index % _SAMPLE_EVERY == 0
+            stands_for = min(_SAMPLE_EVERY * step, length - start) if is_sample else 0
+            yield _Block(name, recipe, range(start, start + size), stands_for)
 
     def _produce(self, block: _Block, buffers: _Buffers) -> tuple[memoryview, Measures]:
         recipe, span = block.recipe, block.span
@@ -117,4 +125,27 @@ class _Pipeline:
         if recipe.dtype != stored:
             output = buffers.get("output", recipe.dtype.size_bytes(elements))
         assert self._arithmetic is not None
-        return output, self._arithmetic.result().compute(block.name, recipe, span, source, output)
+        per_row = self._arithmetic.result().compute(
+            recipe, span, source, output, block.stands_for > 0
+        )
+        if not values.is_finite(output, recipe.dtype):
+            _explain_nonfinite(block, output)
+        return output, per_row.times(block.stands_for)
+
+
+def _explain_nonfinite(block: _Block, output: memoryview) -> None:
+    """Raise, unless a cast has only passed on what was there, as in a mask."""
+    recipe, span = block.recipe, block.span
+    before = values.floats(recipe.source, span.start * recipe.columns, len(span) * recipe.columns)
+    after = values.decode(output, recipe.dtype)
+    if recipe.updates and not np.isfinite(before).all():
+        message = f"{block.name} holds NaN or infinity before any update is added."
+        raise CkptError("tensor-nonfinite", message, "Use a sound copy of the base.")
+    if (np.isfinite(before) & ~np.isfinite(after)).any():
+        message = f"{block.name} comes out with values that {recipe.dtype.name} cannot hold."
+        fix = (
+            "Use --dtype bfloat16 or float32."
+            if recipe.dtype == dtypes.F16
+            else "Check the adapter."
+        )
+        raise CkptError("tensor-nonfinite", message, fix)

@@ -78,7 +78,12 @@ def fetch(hub_id: HubId, *, subfolder: str = "", headers_only: bool = False) -> 
         main = next((name for name in choices if name in listed), None)
         wanted = [name for name in listed if _is_companion(name, prefix, headers_only)]
         indexes = [main] if main and main.endswith(".json") else []
-        folder = _download(hub_id, wanted + indexes)
+        current = cached(hub_id, subfolder)
+        up_to_date = current and current.folder.name == info.sha
+        if current and up_to_date and all((current.folder / n).exists() for n in wanted + indexes):
+            folder = current.folder
+        else:
+            folder = _download(hub_id, wanted + indexes)
         if main is None:
             return Snapshot(folder)
         files = [file.relative_to(folder).as_posix() for file in weights.files_of(folder / main)]

@@ -19,15 +19,6 @@ from ckpt.formats.dtypes import DType
 from ckpt.formats.tensor import Extent, LazyTensor
 
 _BLOCK_BYTES = 1 << 20
-# With the sign cleared, the smallest bit pattern that is not a finite number.
-_FIRST_NONFINITE = {
-    "F64": 0x7FF << 52,
-    "F32": 0xFF << 23,
-    "BF16": 0xFF << 7,
-    "F16": 0x1F << 10,
-    "F8_E5M2": 0x1F << 2,
-    "F8_E4M3": 0x7F,
-}
 
 
 @dataclass
@@ -57,7 +48,7 @@ def scan(path: Path, *, with_hash: bool = False) -> Scan:
     cuts = sorted({0, path.stat().st_size, *starting, *ends})
 
     result, digest, running = Scan(), xxhash.xxh3_128(), dict.fromkeys(crcs, 0)
-    buffer, spare = memoryview(bytearray(_BLOCK_BYTES)), np.empty(_BLOCK_BYTES, np.uint8)
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
     active: list[Extent] = []
     with path.open("rb") as file:
         # Cut wherever a tensor or a member starts or ends, so that no value straddles two blocks.
@@ -70,7 +61,7 @@ def scan(path: Path, *, with_hash: bool = False) -> Scan:
                 for extent in active:
                     if extent in running:
                         running[extent] = zlib.crc32(block, running[extent])
-                    if extent in floats and not _is_finite(block, floats[extent][1], spare):
+                    if extent in floats and not values.is_finite(block, floats[extent][1]):
                         name, dtype = floats[extent]
                         result.nonfinite[name] = result.nonfinite.get(name) or _has_nan(
                             block, dtype
@@ -100,21 +91,5 @@ def _contents(path: Path) -> tuple[dict[str, LazyTensor], dict[Extent, int]]:
         return {}, saved.crcs
 
 
-def _is_finite(block: memoryview, dtype: DType, spare: np.typing.NDArray[np.uint8]) -> bool:
-    width = dtype.bits // 8
-    if len(block) < width:
-        return True
-    if dtype.code not in _FIRST_NONFINITE:
-        return bool(np.isfinite(np.frombuffer(block, values.numpy_dtype(dtype))).all())
-    # On the bits, this runs at the speed of memory for every dtype.
-    bits = np.frombuffer(block, f"u{width}", len(block) // width)
-    unsigned = np.bitwise_and(
-        bits, (1 << dtype.bits - 1) - 1, out=spare[: bits.nbytes].view(bits.dtype)
-    )
-    return int(unsigned.max()) < _FIRST_NONFINITE[dtype.code]
-
-
 def _has_nan(block: memoryview, dtype: DType) -> bool:
-    count = len(block) * 8 // dtype.bits
-    with np.errstate(invalid="ignore"):
-        return bool(np.isnan(np.frombuffer(block, values.numpy_dtype(dtype), count)).any())
+    return bool(np.isnan(values.decode(block, dtype)).any())

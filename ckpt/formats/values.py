@@ -1,34 +1,48 @@
 """The values of lazy tensors as NumPy arrays, a bounded piece at a time."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt.formats.dtypes import DType
+from ckpt.formats.dtypes import BF16, DType
 from ckpt.formats.tensor import LazyTensor
 
 Floats = NDArray[np.float32]
 CHUNK_ELEMENTS = 1 << 18
+# With the sign cleared, the smallest bit pattern that is not a finite number.
+_FIRST_NONFINITE = {
+    "F64": 0x7FF << 52,
+    "F32": 0xFF << 23,
+    "BF16": 0xFF << 7,
+    "F16": 0x1F << 10,
+    "F8_E5M2": 0x1F << 2,
+    "F8_E4M3": 0x7F,
+}
 
 
-def numpy_dtype(dtype: DType) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))
+def decode(raw: memoryview, dtype: DType) -> Floats:
+    """Stored values, which must be at least a byte wide, as float32."""
+    count = len(raw) * 8 // dtype.bits
+    if dtype == BF16:  # the upper half of a float32
+        return np.left_shift(np.frombuffer(raw, np.uint16, count), 16, dtype=np.uint32).view(
+            np.float32
+        )
+    if dtype.name.startswith("float8"):
+        import ml_dtypes  # only here, because it takes a second to import
 
-
-def stored(tensor: LazyTensor, start: int = 0, elements: int | None = None) -> NDArray[Any]:
-    """A flat run of values in their stored dtype, which must be at least a byte wide."""
-    length = tensor.elements - start if elements is None else elements
-    raw = np.empty(tensor.dtype.size_bytes(length), np.uint8)
-    tensor.read_into(raw.data, tensor.dtype.size_bytes(start))
-    return raw.view(numpy_dtype(tensor.dtype))
+        return np.frombuffer(raw, getattr(ml_dtypes, dtype.name)).astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.frombuffer(raw, dtype.name, count).real.astype(np.float32, copy=False)
 
 
 def floats(tensor: LazyTensor, start: int = 0, elements: int | None = None) -> Floats:
-    with np.errstate(invalid="ignore", over="ignore"):
-        return stored(tensor, start, elements).astype(np.float32, copy=False)
+    """A flat run of values."""
+    length = tensor.elements - start if elements is None else elements
+    raw = np.empty(tensor.dtype.size_bytes(length), np.uint8).data
+    tensor.read_into(raw, tensor.dtype.size_bytes(start))
+    return decode(raw, tensor.dtype)
 
 
 def spans(elements: int, step: int = CHUNK_ELEMENTS) -> Iterator[tuple[int, int]]:
@@ -56,6 +70,18 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
 
 def is_zero(tensor: LazyTensor) -> bool:
     """Whether every stored byte is zero. Stops at the first that is not."""
-    head = min(tensor.size_bytes, 64)
-    pieces = [(0, head), *spans(tensor.size_bytes)]
+    pieces = itertools.chain([(0, min(tensor.size_bytes, 64))], spans(tensor.size_bytes))
     return not any(np.frombuffer(tensor.read(*span), np.uint8).any() for span in pieces)
+
+
+def is_finite(block: memoryview, dtype: DType) -> bool:
+    width = dtype.bits // 8
+    if dtype.code not in _FIRST_NONFINITE or len(block) < width:
+        return bool(np.isfinite(decode(block, dtype)).all())
+    # On the bits, this runs at the speed of memory. As signed integers the largest is the largest
+    # positive value, and as unsigned ones it is the most negative.
+    signed = np.frombuffer(block, f"i{width}", len(block) // width)
+    first = _FIRST_NONFINITE[dtype.code]
+    return int(signed.max()) < first and int(signed.view(f"u{width}").max()) < first + (
+        1 << dtype.bits - 1
+    )

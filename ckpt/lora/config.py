@@ -146,11 +146,11 @@ class LoraConfig:
 
     def targeted_parameters(self, module: str) -> list[str]:
         """The parameters of `module` that `target_parameters` adapts, innermost wrapper first."""
-        found = []
-        for target in self.raw.get("target_parameters") or ():
-            owner, _, parameter = target.rpartition(".")
-            if _is_tail(owner, module) if owner else not self.targets_module(module):
-                found.append(parameter)
+        targets = [name.rpartition(".") for name in self.raw.get("target_parameters") or ()]
+        found = [parameter for owner, _, parameter in targets if owner and _is_tail(owner, module)]
+        # A bare name matches in any module. A router or a layer has only its weight to offer.
+        if "weight" not in found and not self.targets_module(module):
+            found += [parameter for owner, _, parameter in targets if not owner]
         # PEFT wraps in the order of declaration, and experts declare the down projection last.
         return sorted(set(found), key=lambda parameter: ("down" in parameter, parameter))
 

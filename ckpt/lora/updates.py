@@ -129,6 +129,10 @@ class Recipe:
     def is_copy(self) -> bool:
         return not self.updates and self.dtype == self.source.dtype
 
+    @property
+    def needs_all_rows(self) -> bool:
+        return any(isinstance(update, Rescale) and update.by_column for update in self.updates)
+
     def then(self, update: Update, columns: int) -> Recipe:
         assert self.columns == columns or all(isinstance(u, Round) for u in self.updates)
         if self.updates and self.columns != columns:  # so far it is only rounded, as a whole

@@ -158,13 +158,9 @@ class Companions:
         for file in (*settings, *theirs.vocabulary_files(), *code):
             if file.is_file():
                 self.files[file.name] = _loadable(file)
-        if theirs.templates and _trimmed(theirs.templates) != _trimmed(inherited):
+        if theirs.templates:
             self._replace_templates(theirs)
-        elif (
-            inherited
-            and "chat_template" not in theirs.config
-            and tokenizer.TEMPLATE not in self.files
-        ):
+        elif inherited and not theirs.templates and tokenizer.TEMPLATE not in self.files:
             # It was inside the tokenizer_config.json that has just been replaced.
             for name, text in inherited.items():
                 file_name = f"additional_chat_templates/{Path(name).name}.jinja"

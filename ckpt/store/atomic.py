@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from ckpt.store import disk, manifest
 from ckpt.store.manifest import FileRecord, Manifest
 
 _WRITEBACK_BYTES = 8 << 20
+_IN_FLIGHT_BYTES = 256 << 20  # how far the writer may run ahead of the disk
+_OPEN_FILES = 8
 _WRITING = ".ckpt-writing-"
 _REPLACED = ".ckpt-replaced-"
 
@@ -29,7 +32,7 @@ class FileWriter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._hash = manifest.new_hash()
-        self._size = self._flushed = 0
+        self._size = self._flushed = self._released = 0
 
     def write(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
@@ -38,6 +41,9 @@ class FileWriter:
         if self._size - self._flushed >= _WRITEBACK_BYTES:
             disk.start_writeback(self._descriptor, self._flushed, self._size - self._flushed)
             self._flushed = self._size
+            if (behind := self._size - _IN_FLIGHT_BYTES - self._released) > 0:
+                disk.release(self._descriptor, self._released, behind)
+                self._released += behind
 
     def record(self) -> FileRecord:
         return FileRecord(self._size, self._hash.hexdigest())
@@ -51,6 +57,9 @@ class Staging:
         self.target = target
         self.files: dict[str, FileRecord] = {}
         self._force = force
+        # A sync can take seconds, in which the next file is already being written.
+        self._syncer = ThreadPoolExecutor(1, "ckpt-sync")
+        self._syncs: list[Future[None]] = []
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[FileWriter]:
@@ -59,10 +68,21 @@ class Staging:
         try:
             writer = FileWriter(descriptor)
             yield writer
-            disk.sync_file(descriptor)
-        finally:
+        except BaseException:
             os.close(descriptor)
+            raise
+        self._syncs.append(self._syncer.submit(_sync_and_close, descriptor))
         self.files[name] = writer.record()
+        if len(self._syncs) > _OPEN_FILES:
+            self._syncs.pop(0).result()
+
+    def sync(self) -> None:
+        """Wait until every file so far is on the disk."""
+        while self._syncs:
+            self._syncs.pop(0).result()
+
+    def close(self) -> None:
+        self._syncer.shutdown()
 
     def put(self, name: str, content: bytes | Path) -> None:
         """Write these bytes, or a copy of this file."""
@@ -76,7 +96,9 @@ class Staging:
 
     def commit(self, description: Manifest) -> None:
         folders = {self.path / parent for name in self.files for parent in Path(name).parents}
+        self.sync()  # a manifest on the disk vouches for the files that it lists
         self.put(filenames.MANIFEST, replace(description, files=dict(self.files)).encode())
+        self.sync()
         for folder in sorted({self.path, *folders}, reverse=True):
             disk.sync_folder(folder)
         check_target(self.target, force=self._force)  # a long write gives others time to get there
@@ -106,8 +128,11 @@ def staged(target: Path, *, size_bytes: int = 0, force: bool = False) -> Iterato
         check_target(target, force=force)
         _check_space(target, size_bytes)
         disk.make_folder(path)
-        with contextlib.closing(disk.Lock(path)):
-            yield Staging(path, real, force)
+        with (
+            contextlib.closing(disk.Lock(path)),
+            contextlib.closing(Staging(path, real, force)) as staging,
+        ):
+            yield staging
     except OSError as error:
         raise write_failure(target, error) from error
     finally:
@@ -156,6 +181,13 @@ def write_failure(target: Path, error: OSError) -> CkptError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return CkptError("disk-full", message, "Free some space, or write to another disk.")
     return CkptError("write-failed", message, "Check the disk and its permissions, and try again.")
+
+
+def _sync_and_close(descriptor: int) -> None:
+    try:
+        disk.sync_file(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _settle_replaced(aside: Path, target: Path) -> None:

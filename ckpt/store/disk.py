@@ -14,7 +14,8 @@ from typing import Any
 
 # What network and bucket mounts answer to calls that they lack.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EACCES, errno.EPERM, errno.EBADF)
-_SYNC_FILE_RANGE_WRITE = 2
+_START_WRITING = 2  # flags of sync_file_range
+_WRITE_AND_WAIT = 7
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -34,8 +35,23 @@ def write(descriptor: int, data: memoryview) -> None:
 
 def start_writeback(descriptor: int, offset: int, length: int) -> None:
     """Get the disk working now. Left alone, Linux waits, and the final fsync pays for it all."""
-    if call := _linux_call("sync_file_range"):
-        call(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
+    _sync_range(descriptor, offset, length, _START_WRITING)
+
+
+def release(descriptor: int, offset: int, length: int) -> None:
+    """Wait for a written range and drop it from the page cache, where it would push out inputs."""
+    if sys.platform == "linux":
+        _sync_range(descriptor, offset, length, _WRITE_AND_WAIT)
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def _sync_range(descriptor: int, offset: int, length: int, flags: int) -> None:
+    call = _linux_call("sync_file_range")
+    failed = call and call(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), flags)
+    # An error that is reported here is not reported again by fsync.
+    if failed and (number := ctypes.get_errno()) not in (*_UNSUPPORTED, errno.ESPIPE):
+        raise OSError(number, os.strerror(number))
 
 
 def sync_file(descriptor: int) -> None:
@@ -98,4 +114,6 @@ class Lock:
 
 @functools.cache
 def _linux_call(name: str) -> Any:
-    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+    return (
+        getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None
+    )

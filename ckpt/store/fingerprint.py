@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ckpt.formats import dtypes, values
+from ckpt.formats import values
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import LazyTensor, Tensors
 
@@ -22,6 +22,7 @@ _MATRICES = 256
 _RUNS = 3
 _RUN_LENGTH = 8
 
+_NARROW_FORMATS = ((8, -125), (11, -13))  # bf16, fp16: significant bits, and where subnormals start
 _TOLERATED_SHARE = 0.002
 _GROWABLE_MATRICES = 2  # an embedding and a head, after a resized vocabulary
 
@@ -80,10 +81,10 @@ def _agree(first: values.Floats, second: values.Floats) -> NDArray[np.bool_]:
     agree: NDArray[np.bool_] = (first == second) | (np.isnan(first) & np.isnan(second))
     with np.errstate(all="ignore"):
         for sample in (first, second):
-            for dtype in map(values.numpy_dtype, (dtypes.BF16, dtypes.F16)):
-                narrow = sample.astype(dtype)
-                if np.array_equal(narrow.astype(np.float32), sample):
-                    step = np.spacing(np.abs(narrow)).astype(np.float32)
+            for bits, least_exponent in _NARROW_FORMATS:
+                step = np.ldexp(1.0, np.maximum(np.frexp(sample)[1], least_exponent) - bits)
+                step[sample == 0] = np.ldexp(1.0, least_exponent - bits)
+                if not (sample % step).any():  # so every value fits that format
                     # Half a step, and a little more for a bf16 and an fp16 cast of one original.
                     agree |= np.abs(first - second) <= 0.57 * step
     return agree

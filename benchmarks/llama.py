@@ -1,0 +1,77 @@
+"""Builds a Llama-shaped bf16 base and a rank-16 LoRA on all of its linear layers.
+
+python -m benchmarks.llama SIZE FOLDER
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from huggingface_hub import split_torch_state_dict_into_shards
+from peft import LoraConfig
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+# hidden, intermediate, layers, heads, tied: Llama 3.2 1B and 3B, and Llama 3.1 8B.
+SIZES = {
+    "1B": (2048, 8192, 16, 32, True),
+    "3B": (3072, 8192, 28, 24, True),
+    "8B": (4096, 14336, 32, 32, False),
+}
+RANK = 16
+
+
+def build(size: str, folder: Path) -> None:
+    hidden, intermediate, layers, heads, tied = SIZES[size]
+    config = LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        vocab_size=128_256,
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        tie_word_embeddings=tied,
+        dtype="bfloat16",
+    )
+    base, adapter = folder / "base", folder / "adapter"
+    config.save_pretrained(base)
+    with torch.device("meta"):
+        outline = dict(LlamaForCausalLM(config).bfloat16().named_parameters())
+
+    torch.manual_seed(0)
+    pool = (0.02 * torch.randn(10_000_019)).bfloat16()  # drawing billions would take minutes
+
+    def filled(like: torch.Tensor) -> torch.Tensor:
+        rolled = pool.roll(int(torch.randint(len(pool), ())))
+        return rolled.repeat(-(-like.numel() // len(pool)))[: like.numel()].view(like.shape)
+
+    split = split_torch_state_dict_into_shards(
+        outline, filename_pattern="model{suffix}.safetensors", max_shard_size="5GB"
+    )
+    for file, names in split.filename_to_tensors.items():
+        save_file({name: filled(outline[name]) for name in names}, base / file, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (base / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    factors = {}
+    for name, weight in outline.items():
+        if name.endswith("_proj.weight"):
+            stem = "base_model.model." + name.removesuffix(".weight")
+            factors[f"{stem}.lora_A.weight"] = 0.02 * torch.randn(RANK, weight.shape[1])
+            factors[f"{stem}.lora_B.weight"] = 0.01 * torch.randn(weight.shape[0], RANK)
+    targets = sorted({name.split(".")[-3] for name in factors})
+    LoraConfig(
+        r=RANK,
+        lora_alpha=2 * RANK,
+        target_modules=targets,
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=str(base),
+    ).save_pretrained(str(adapter))
+    save_file(factors, adapter / "adapter_model.safetensors", {"format": "pt"})
+
+
+if __name__ == "__main__":
+    build(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,85 @@
+import os
+import shutil
+
+import hypothesis
+import pytest
+import torch
+from click.testing import CliRunner
+
+from ckpt.cli.main import cli
+from fixtures import tiny
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def originals(tmp_path_factory):
+    """Built once. Tests get copies, through the fixtures below."""
+    folder = tmp_path_factory.mktemp("originals")
+    tiny.save_base(folder / "base")
+    tiny.save_adapter(folder / "adapter", folder / "base")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def original_run(originals):
+    return tiny.train_run(originals / "run", originals / "base")
+
+
+@pytest.fixture
+def base(originals, tmp_path):
+    return shutil.copytree(originals / "base", tmp_path / "base")
+
+
+@pytest.fixture
+def adapter(originals, base, tmp_path):
+    folder = shutil.copytree(originals / "adapter", tmp_path / "adapter")
+    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
+    return folder
+
+
+@pytest.fixture
+def run(original_run, tmp_path):
+    return shutil.copytree(original_run, tmp_path / "run")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def command():
+    """Runs the command line in this process."""
+
+    def invoke(*arguments, status=0):
+        result = CliRunner().invoke(cli, [str(a) for a in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def download():
+    from huggingface_hub import snapshot_download
+
+    def fetch(repo):
+        try:
+            return snapshot_download(
+                repo, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]
+            )
+        except Exception as error:
+            pytest.skip(f"{repo} cannot be downloaded: {type(error).__name__}")
+
+    return fetch

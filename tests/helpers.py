@@ -1,0 +1,34 @@
+import contextlib
+
+import pytest
+import torch
+
+import ckpt
+from fixtures import tiny
+
+
+@contextlib.contextmanager
+def refused(code, match=None):
+    with pytest.raises(ckpt.CkptError, match=match) as caught:
+        yield caught
+    assert caught.value.code == code, caught.value
+    assert caught.value.fix
+
+
+def assert_computes(folder, live, atol=2e-4):
+    """The model in `folder` loads cleanly and gives the outputs of the live model."""
+    loaded = tiny.load(folder)
+    torch.testing.assert_close(tiny.outputs(loaded), tiny.outputs(live), atol=atol, rtol=1e-4)
+    return loaded
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(tiny.read_tensors(first), tiny.read_tensors(second), atol=0, rtol=0)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+def codes(result, severity=None):
+    return {f.code for f in result.findings if severity in (None, f.severity)}
