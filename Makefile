@@ -18,6 +18,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.merge
+	$(BIN)/python -m benchmarks.validate
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -9,10 +9,29 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ckpt.checks.finding import Finding
     from ckpt.errors import CkptError
+    from ckpt.ops.diff import Difference, diff
     from ckpt.ops.inspect import Inspection, inspect
     from ckpt.ops.merge import MergeResult, merge
+    from ckpt.ops.recover import RecoverResult, recover
+    from ckpt.ops.stack import StackResult, stack
+    from ckpt.ops.validate import Validation, validate
 
-__all__ = ["CkptError", "Finding", "Inspection", "MergeResult", "inspect", "merge"]
+__all__ = [
+    "CkptError",
+    "Difference",
+    "Finding",
+    "Inspection",
+    "MergeResult",
+    "RecoverResult",
+    "StackResult",
+    "Validation",
+    "diff",
+    "inspect",
+    "merge",
+    "recover",
+    "stack",
+    "validate",
+]
 
 # Imported on first use, so that each command pays only for its own code.
 _HOMES = {
@@ -20,6 +39,10 @@ _HOMES = {
     "checks.finding": ("Finding",),
     "ops.inspect": ("Inspection", "inspect"),
     "ops.merge": ("MergeResult", "merge"),
+    "ops.diff": ("Difference", "diff"),
+    "ops.recover": ("RecoverResult", "recover"),
+    "ops.stack": ("StackResult", "stack"),
+    "ops.validate": ("Validation", "validate"),
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,9 @@
 import os
 import shutil
+import tempfile
+
+# Before transformers is imported: remote code is copied here, under the name of its folder.
+os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="ckpt-modules-")
 
 import hypothesis
 import pytest

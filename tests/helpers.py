@@ -1,5 +1,7 @@
 import contextlib
+import warnings
 
+import peft
 import pytest
 import torch
 
@@ -32,3 +34,21 @@ def contents(folder):
 
 def codes(result, severity=None):
     return {f.code for f in result.findings if severity in (None, f.severity)}
+
+
+def load_adapter(base, folder):
+    """Under PEFT, and only if every key on either side is matched."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*missing adapter keys.*")
+        model = peft.PeftModel.from_pretrained(
+            base if hasattr(base, "config") else tiny.load(base), folder
+        )
+    expected = peft.get_peft_model_state_dict(
+        model, save_embedding_layers=hasattr(model, "get_input_embeddings")
+    )
+    assert tiny.read_tensors(folder).keys() <= expected.keys()
+    return model.eval()
+
+
+def assert_same_outputs(first, second, atol=2e-4):
+    torch.testing.assert_close(tiny.outputs(first), tiny.outputs(second), atol=atol, rtol=1e-4)

@@ -187,6 +187,8 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "output-exists": _error("The output would replace something."),
         "disk-full": _error("There is no room for the output."),
         "write-failed": _error("The system refused a write."),
+        "alpha-unknown": _error("Nothing records `lora_alpha`, so any result would be a guess."),
+        "stack-inexact": _error("No single adapter does what these do in turn."),
         "verify-unavailable": _error("`--verify` cannot run this model here."),
         "verify-failed": _error("The merged model does not compute what base + adapter does."),
     },

@@ -8,8 +8,8 @@ from ckpt import wording
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import weights
-from ckpt.formats.jsonfile import Json
 from ckpt.lora.keys import PREFIX
+from ckpt.store import modelconfig
 from ckpt.store.checkpoint import holds_lora_inside
 
 
@@ -91,7 +91,7 @@ def lora_inside_model(subject: Subject) -> Iterator[Finding]:
     layers = {key.stem for key in subject.keys.values() if key.is_leaf}
     if not layers:
         return
-    rewraps = _mentions_lora(subject.checkpoint.config or {})
+    rewraps = modelconfig.lora_keys(subject.checkpoint.config or {})
     consequence = (
         "Its config wraps the model again on loading, but other tools cannot use it as it is."
         if rewraps
@@ -103,12 +103,4 @@ def lora_inside_model(subject: Subject) -> Iterator[Finding]:
         f"{wording.count(len(layers), 'layer')}. {consequence}",
         subject.recover_command,
         "warning" if rewraps else "error",
-    )
-
-
-def _mentions_lora(config: Json) -> bool:
-    # Not DeepSeek's q_lora_rank and the like, which size its attention.
-    return any(
-        "lora" in key.lower() and not key.endswith("_lora_rank") and value
-        for key, value in config.items()
     )

@@ -89,3 +89,24 @@ def _loss_jump(history: History) -> str | None:
             level = before[-1]
             return f"the loss jumps from {level:.3g} to {after[0]:.3g} at step {series[index][0]}"
     return None
+
+
+def unchanged_saves(run: Run) -> Iterator[Finding]:
+    from ckpt.formats import values
+
+    whole = [save.checkpoint for save in run.saves if save.is_whole]
+    same = [
+        (first.home.name, second.home.name)
+        for first, second in itertools.pairwise(whole)
+        if first.tensors.keys() == second.tensors.keys()
+        and any(tensor.elements for tensor in first.tensors.values())
+        and all(values.same_values(t, second.tensors[name]) for name, t in first.tensors.items())
+    ]
+    if same:
+        yield finding(
+            "adapter-unchanged",
+            f"In {run.folder}, {wording.some(f'{a} and {b}' for a, b in same)} hold the same "
+            "weights: nothing was learned in between, or the trained weights are not the ones "
+            "being saved.",
+            "Check the learning rate, and that the optimizer holds the parameters that are saved.",
+        )

@@ -14,7 +14,7 @@ from ckpt import wording
 from ckpt.checks.finding import Finding, finding
 from ckpt.errors import CkptError
 from ckpt.formats import values
-from ckpt.formats.tensor import LazyTensor
+from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.lora.adapter import Adapter
 from ckpt.store import fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
@@ -60,10 +60,12 @@ class Given:
         return None
 
 
-def lineage_of(base: Checkpoint) -> Lineage:
+def lineage_of(base: Checkpoint, plain_tensors: Tensors | None = None) -> Lineage:
     if base.manifest and base.manifest.lineage.base.fingerprint:
         return base.manifest.lineage
-    return Lineage(Root(base.lasting_name, base.revision, fingerprint.take(base.tensors)))
+    return Lineage(
+        Root(base.lasting_name, base.revision, fingerprint.take(plain_tensors or base.tensors))
+    )
 
 
 def check(given: Sequence[Given], base: Checkpoint | None, held: Lineage | None) -> list[Finding]:
@@ -126,7 +128,8 @@ def _ancestors(
     supplied = _ids([*before.adapters, *(other.stage for other in later)])
     absent = [stage.name for stage in needed if stage.id not in supplied]
     root = fingerprint.compare(ancestry.base.fingerprint, held.base.fingerprint)
-    if absent and root != "same" and not held.adapters:
+    starts_right = root == "same" or bool(held.adapters) or (needed and needed[0].id in supplied)
+    if absent and not starts_right:
         # Another tool may have merged the earlier stages, and left no lineage.
         if held.base.fingerprint:
             message = (

@@ -10,8 +10,12 @@ import sys
 
 import click
 
+from ckpt.cli.diff import diff
 from ckpt.cli.inspect import inspect
 from ckpt.cli.merge import merge
+from ckpt.cli.recover import recover
+from ckpt.cli.stack import stack
+from ckpt.cli.validate import validate
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -28,7 +32,7 @@ def cli() -> None:
     """
 
 
-for command in (inspect, merge):
+for command in (inspect, validate, diff, merge, stack, recover):
     cli.add_command(command)
 
 

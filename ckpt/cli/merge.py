@@ -82,7 +82,8 @@ def merge(adapters: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 
 def _render(screen: Screen, result: MergeResult) -> None:
     verb = "Would merge" if result.dry_run else "Merged"
-    screen.line((f"{verb} ", "bold green"), f"{', then '.join(result.adapters)} into {result.base}")
+    merged = ["the LoRA inside it" if name == result.base else name for name in result.adapters]
+    screen.line((f"{verb} ", "bold green"), f"into {result.base}: {', then '.join(merged)}")
     screen.field(
         "output", f"{result.output} ({wording.size(result.size_bytes)}, {result.dtype})", "bold"
     )

@@ -36,7 +36,7 @@ def execute(
             with staging.create(file) as writer:
                 entries = ((name, recipe.dtype, recipe.shape) for name, recipe in recipes.items())
                 writer.write(safetensors.encode_header(entries))
-                for data, measured in pipeline.run(recipes):
+                for _, data, measured in pipeline.run(recipes):
                     writer.write(data)
                     measures += measured
                     done += len(data)
@@ -46,6 +46,16 @@ def execute(
         staging.put(name, content)
     staging.sync()
     return measures
+
+
+def stream(recipes: dict[str, Recipe], device: Device) -> Iterator[tuple[str, memoryview]]:
+    """The bytes that `execute` would write, by tensor. Each piece is valid until the next."""
+    with contextlib.ExitStack() as stack:
+        pipeline = _Pipeline(
+            device, stack, needs_torch=not all(r.is_copy for r in recipes.values())
+        )
+        for name, data, _ in pipeline.run(recipes):
+            yield name, data
 
 
 @dataclass(frozen=True)
@@ -80,18 +90,20 @@ class _Pipeline:
         self._pool = ThreadPoolExecutor(device.workers, "ckpt-block")
         stack.callback(self._pool.shutdown, cancel_futures=True)
 
-    def run(self, recipes: dict[str, Recipe]) -> Iterator[tuple[memoryview, Measures]]:
+    def run(self, recipes: dict[str, Recipe]) -> Iterator[tuple[str, memoryview, Measures]]:
         """The bytes of these tensors in order. Each piece is valid until the next is asked for."""
-        pending: deque[tuple[Future[tuple[memoryview, Measures]], _Buffers]] = deque()
+        pending: deque[tuple[str, Future[tuple[memoryview, Measures]], _Buffers]] = deque()
         blocks = (block for name, recipe in recipes.items() for block in self._split(name, recipe))
         while True:
             while self._free and (block := next(blocks, None)):
                 buffers = self._free.pop()
-                pending.append((self._pool.submit(self._produce, block, buffers), buffers))
+                pending.append(
+                    (block.name, self._pool.submit(self._produce, block, buffers), buffers)
+                )
             if not pending:
                 return
-            result, buffers = pending.popleft()
-            yield result.result()
+            name, result, buffers = pending.popleft()
+            yield name, *result.result()
             self._free.append(buffers)
 
     def _start_torch(self) -> Arithmetic:

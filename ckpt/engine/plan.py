@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.formats import jsonfile
+from ckpt.formats import filenames, jsonfile
 from ckpt.lora.updates import Recipe
 from ckpt.store.manifest import Manifest
 
@@ -53,6 +53,10 @@ class Plan:
     @property
     def recipes(self) -> list[Recipe]:
         return [recipe for file in self.weight_files.values() for recipe in file.values()]
+
+    @property
+    def file_names(self) -> tuple[str, ...]:
+        return (*self.weight_files, *sorted(self.other_files), filenames.MANIFEST)
 
     @property
     def weight_bytes(self) -> int:

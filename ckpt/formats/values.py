@@ -1,12 +1,13 @@
 """The values of lazy tensors as NumPy arrays, a bounded piece at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt.formats.dtypes import BF16, DType
+from ckpt.formats.dtypes import BF16, F32, DType
 from ckpt.formats.tensor import LazyTensor
 
 Floats = NDArray[np.float32]
@@ -85,3 +86,17 @@ def is_finite(block: memoryview, dtype: DType) -> bool:
     return int(signed.max()) < first and int(signed.view(f"u{width}").max()) < first + (
         1 << dtype.bits - 1
     )
+
+
+def rounded(numbers: Floats, dtype: DType) -> Floats:
+    """As they would be after being stored in `dtype`."""
+    if dtype == BF16:  # to nearest, ties to even, on the upper half
+        bits = numbers.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+    with np.errstate(over="ignore"):
+        return numbers.astype(dtype.name).astype(np.float32)
+
+
+def computed(shape: tuple[int, ...], compute: Callable[[], NDArray[Any]]) -> LazyTensor:
+    """A float32 tensor whose values are worked out when they are first read."""
+    return LazyTensor(F32, shape, build=lambda: compute().astype("<f4").tobytes())

@@ -113,21 +113,26 @@ def config_of(checkpoint: Checkpoint) -> LoraConfig:
 def read(
     checkpoint: Checkpoint,
     *,
-    config: LoraConfig | None = None,
     name: str | None = None,
     base_names: Collection[str] = (),
-    with_side_files: bool = True,
+    side_files: bool = True,
 ) -> Adapter:
-    tensors = checkpoint.tensors
-    config = config or config_of(checkpoint)
+    found = entries(checkpoint.name, checkpoint.tensors, name, base_names)
+    config = config_of(checkpoint)
     config.check_mergeable()
-    adapter = assemble(checkpoint.name, config, entries(checkpoint.name, tensors, name, base_names))
-    for file in checkpoint.side_files() if with_side_files else ():
+    adapter = assemble(checkpoint.name, config, found)
+    return with_side_files(adapter, checkpoint, name, base_names) if side_files else adapter
+
+
+def with_side_files(
+    adapter: Adapter, checkpoint: Checkpoint, name: str | None, base_names: Collection[str]
+) -> Adapter:
+    for file in checkpoint.side_files():
         side = entries(str(file), weights.read_file(file), name, base_names)
         if any(key.is_leaf or key.role is Role.UNKNOWN for key, _ in side):
             message = f"{file} lies beside the adapter and holds a second adapter."
             raise CkptError("side-weights", message, "Move it out of the folder.")
-        extra = [replace(saved, side_file=str(file)) for saved in _saved(config, side)]
+        extra = [replace(saved, side_file=str(file)) for saved in _saved(adapter.config, side)]
         adapter = replace(adapter, saved=_without_repeats([*adapter.saved, *extra]))
     return adapter
 

@@ -151,8 +151,7 @@ class LoraConfig:
         # A bare name matches in any module. A router or a layer has only its weight to offer.
         if "weight" not in found and not self.targets_module(module):
             found += [parameter for owner, _, parameter in targets if not owner]
-        # PEFT wraps in the order of declaration, and experts declare the down projection last.
-        return sorted(set(found), key=lambda parameter: ("down" in parameter, parameter))
+        return wrapping_order(found)
 
     def token_indices(self, module: str) -> list[int]:
         indices = self.raw.get("trainable_token_indices")
@@ -222,6 +221,11 @@ class LoraConfig:
     def _refusal(self, reason: str, fix: str) -> CkptError:
         message = f"The adapter that {self.source} describes cannot be merged: {reason}."
         return CkptError("adapter-unsupported", message, fix)
+
+
+def wrapping_order(parameters: list[str]) -> list[str]:
+    """PEFT wraps in the order of declaration, and experts declare the down projection last."""
+    return sorted(set(parameters), key=lambda parameter: ("down" in parameter, parameter))
 
 
 def _is_tail(tail: str, name: str) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 PREFIX = "base_model.model."
 
 _WRAPPERS = frozenset(["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"])
+_ANY_WRAPPER = _WRAPPERS | {"module"}  # which can also be the name of a real submodule
 # What models call their trunk or head. `module.` before one of these is a wrapper's.
 _ROOTS = frozenset(
     """
@@ -17,6 +18,7 @@ _ROOTS = frozenset(
     score classifier visual vision_model vision_tower
     """.split()
 )
+_TOWERS = ("language_model", "llm", "vision_model", "vision_tower", "visual", "text_model")
 
 
 class Role(enum.Enum):
@@ -67,6 +69,7 @@ class Key:
     prefixes: int = 1  # how often `base_model.model.` occurs
     prefix_leads: bool = True
     saved_module: str | None = None  # the module that `modules_to_save` copied
+    tower: str = ""  # the submodel that PEFT wrapped, if not the whole model
 
     @property
     def target(self) -> str:
@@ -88,22 +91,42 @@ def parse(names: Collection[str], base_names: Collection[str] = ()) -> dict[str,
     """All of a file's keys at once, because only together do they show what `module.` is."""
     is_real = any(name.startswith("module.") for name in base_names)
     all_wrapped = all(name.startswith("module.") for name in names)
+    holder = _holder(names, base_names)
     return {
-        name: _parse(name, all_wrapped, is_real)
+        name: _parse(name, all_wrapped, is_real, holder)
         if _NOT_PLAIN.search(name)
         else Key(Role.WHOLE, name, prefixes=0, prefix_leads=False)
         for name in names
     }
 
 
-def _parse(name: str, all_wrapped: bool, module_is_real: bool) -> Key:
+def _holder(names: Collection[str], base_names: Collection[str]) -> list[str]:
+    """What precedes PEFT's prefix, if it is the attribute of some outer object and no submodel.
+
+    `model.base_model.model.model.layers` comes from a Lightning module that holds the PEFT model,
+    while in `language_model.base_model.model.model.layers` PEFT wrapped one tower of the model.
+    """
+    splits = [name.partition(PREFIX) for name in names]
+    if len({(outer, prefix) for outer, prefix, _ in splits}) != 1 or not splits[0][1]:
+        return []
+    outer = [part for part in splits[0][0].split(".") if part and part not in _ANY_WRAPPER]
+    rests = (rest.replace(PREFIX, "").split(".") for _, _, rest in splits)
+    inner = {next((part for part in rest if part not in _ANY_WRAPPER), "") for rest in rests}
+    if outer and outer[-1] in _TOWERS:
+        is_submodel = not base_names or any(f"{outer[-1]}." in name for name in base_names)
+    else:
+        is_submodel = len(outer) == 1 and outer[0] in _ROOTS and not inner & _ROOTS
+    return [] if is_submodel else outer
+
+
+def _parse(name: str, all_wrapped: bool, module_is_real: bool, holder: list[str]) -> Key:
     parts: list[str] = []
     wrappers: list[str] = []
     prefixes: list[int] = []  # where each stood
-    pending = name.split(".")[::-1]
+    pending, tower = name.split(".")[::-1], ""
     while pending:
         part = pending.pop()
-        following = next((p for p in reversed(pending) if p not in (*_WRAPPERS, "module")), "")
+        following = next((p for p in reversed(pending) if p not in _ANY_WRAPPER), "")
         at_front = not parts and not module_is_real
         wraps = following == "base_model" or (
             at_front and (following in _ROOTS if prefixes else all_wrapped)
@@ -113,6 +136,9 @@ def _parse(name: str, all_wrapped: bool, module_is_real: bool) -> Key:
         elif part == "model" and parts[-1:] == ["base_model"]:
             parts.pop()
             prefixes.append(len(parts))
+            if len(prefixes) == 1:
+                parts = parts[len(holder) :]
+                tower = ".".join(parts)
         else:
             parts.append(part)
     stem, adapter, saved_module, role = ".".join(parts), None, None, Role.WHOLE
@@ -130,4 +156,4 @@ def _parse(name: str, all_wrapped: bool, module_is_real: bool) -> Key:
         else:
             role = Role.UNKNOWN if _FOREIGN.search(stem) else role
     leads = prefixes[:1] == [0]
-    return Key(role, stem, adapter, tuple(wrappers), len(prefixes), leads, saved_module)
+    return Key(role, stem, adapter, tuple(wrappers), len(prefixes), leads, saved_module, tower)

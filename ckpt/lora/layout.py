@@ -121,15 +121,21 @@ def input_embeddings(shapes: Shapes) -> list[str]:
     return [key for key in shapes if _is_weight_of(key, _EMBEDDINGS) and len(shapes[key]) == 2]
 
 
+def is_embedding_or_head(name: str) -> bool:
+    return _is_weight_of(name, (*_EMBEDDINGS, "shared")) or is_head(name)
+
+
+def is_head(name: str) -> bool:
+    return _is_weight_of(name, _HEADS) and not any(part.isdigit() for part in name.split("."))
+
+
 def _ties_by_name(config: Json, shapes: Shapes, targets: list[str]) -> list[tuple[str, ...]]:
     embeddings = input_embeddings(shapes)
     if modelconfig.lookup(config, "tie_word_embeddings") is False or len(embeddings) != 1:
         return []
     owner = embeddings[0]
-    heads = [key for key in shapes if _is_weight_of(key, _HEADS) and shapes[key] == shapes[owner]]
-    if not heads:
-        named = {name for name in targets if _is_weight_of(name, _HEADS) and name not in shapes}
-        heads = [name for name in named if not any(part.isdigit() for part in name.split("."))]
+    heads = [key for key in shapes if is_head(key) and shapes[key] == shapes[owner]]
+    heads = heads or sorted({name for name in targets if is_head(name) and name not in shapes})
     if not heads and (modelconfig.architecture(config) or "").endswith(_GENERATIVE):
         heads = [UNNAMED_HEAD]
     return [(owner, heads[0])] if len(heads) == 1 else []

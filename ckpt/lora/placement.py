@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ckpt import wording
 from ckpt.errors import CkptError
+from ckpt.formats import values
 from ckpt.formats.tensor import LazyTensor
 from ckpt.lora.adapter import Adapter, Pair
 from ckpt.lora.draft import Draft
@@ -70,7 +71,7 @@ class Placement:
                     raise CkptError("adapter-unsupported", message, "Merge it with PEFT.")
                 by_column = flipped != piece.transposed
                 self._add(piece.key, Rescale(rows, magnitudes, by_column), right.shape[1])
-        if pair.bias is not None:
+        if pair.bias is not None and not values.is_zero(pair.bias):
             self._add_bias(pair, self._vector(pair, pair.bias, "bias"))
 
     def assign(self, name: str, place: Place, tensor: LazyTensor) -> None:

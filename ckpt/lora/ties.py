@@ -10,7 +10,7 @@ from ckpt.lora.updates import same_result
 from ckpt.store import modelconfig
 
 # In these, the flag also switches a scale on the output, so clearing it would change the logits.
-_FLAG_SCALES_OUTPUT = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
+FLAG_SCALES_OUTPUT = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
 
 
 class Ties:
@@ -58,7 +58,7 @@ class Ties:
                 "Save the base again with tie_word_embeddings false and its head stored, and "
                 "merge into that.",
             )
-        elif draft.config.get("model_type") in _FLAG_SCALES_OUTPUT:
+        elif draft.config.get("model_type") in FLAG_SCALES_OUTPUT:
             draft.note(
                 f"{wording.some(apart, 4)} were tied and now differ, so each is stored. The tie "
                 "flag stays, because it also scales this model's output: load the result with "

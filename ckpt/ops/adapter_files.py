@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from pathlib import Path
+
 from ckpt.engine.plan import Plan
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
@@ -9,7 +12,8 @@ from ckpt.formats.tensor import LazyTensor
 from ckpt.lora.adapter import Adapter
 from ckpt.lora.keys import Key, Role
 from ckpt.lora.updates import Recipe
-from ckpt.store import manifest
+from ckpt.store import manifest, tokenizer
+from ckpt.store.tokenizer import Tokenizer
 
 _SWIFT_KEYS = (
     "swift_type",
@@ -44,9 +48,28 @@ def plan_copy(
 ) -> Plan:
     """`base_is_final` keeps PEFT from redoing an initialisation that changes the base."""
     config = config_of(adapter) | ({"init_lora_weights": True} if base_is_final else {})
+    recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors_of(adapter).items()}
+    return plan_files(config, recipes, lineage)
+
+
+def plan_files(
+    config: Json, recipes: dict[str, Recipe], lineage: manifest.Lineage | None = None
+) -> Plan:
     versions = manifest.library_versions([])
     plan = Plan(manifest.Manifest("adapter", lineage or manifest.Lineage(), versions=versions))
     plan.other_files[filenames.ADAPTER_CONFIG] = jsonfile.encode(config)
-    recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors_of(adapter).items()}
     plan.add_weights("adapter_model", recipes)
     return plan
+
+
+def companions_of(home: Path, earlier: Mapping[str, bytes | Path] = {}) -> dict[str, bytes | Path]:
+    """The tokenizer and generation settings that were saved with an adapter, over earlier ones."""
+    saved = Tokenizer(home)
+    own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
+    files = {n: f for n, f in earlier.items() if not (saved.exists and n.startswith(own))}
+    named = [home / name for name in (*own, filenames.GENERATION_CONFIG)]
+    templates = home.glob("additional_chat_templates/*.jinja")
+    for path in (*named, *templates, *saved.vocabulary_files(), *home.glob("tokenization_*.py")):
+        if path.is_file():
+            files[path.relative_to(home).as_posix()] = path
+    return files

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.checks.finding import Finding, finding
+from ckpt.checks import pairing
+from ckpt.checks.finding import Finding
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile, weights
 from ckpt.formats.jsonfile import Json
@@ -62,16 +63,9 @@ class Companions:
             )
 
     def vocabulary_findings(self, config: Json) -> Iterator[Finding]:
-        rows = modelconfig.vocabulary_size(config)
-        replaced = self._tokenizer.folder != self._base.home
-        if replaced and rows and self._tokenizer.size > max(rows, Tokenizer(self._base.home).size):
-            yield finding(
-                "vocab-mismatch",
-                f"The tokenizer in {self._tokenizer.folder} has {self._tokenizer.size:,} tokens, "
-                f"and the merged model would have {rows:,}. The new tokens' embeddings were not "
-                "saved.",
-                "Merge into the resized model that the run started from, if it was saved.",
-            )
+        if self._tokenizer.folder != self._base.home:
+            rows = modelconfig.vocabulary_size(config)
+            yield from pairing.new_tokens(self._tokenizer, Tokenizer(self._base.home), rows)
 
     def _walk(self, folder: Path) -> None:
         for path in sorted(folder.iterdir()):

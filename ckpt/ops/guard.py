@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from ckpt import wording
 from ckpt.checks import catalog, contents, finding, headers
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
+from ckpt.ops.report import Report
 from ckpt.store.checkpoint import Checkpoint
 
 # Reading an adapter or a base undoes these without loss.
-REPAIRED = {
-    "key-wrapper": "removed wrappers from its names",
-    "key-double-wrap": "collapsed its repeated PEFT prefix",
-    "key-prefix-missing": "read its names without PEFT's prefix",
+_REPAIRS = {
+    "key-wrapper": "removed the wrappers from its names",
+    "key-double-wrap": "removed the repeated PEFT prefix",
+    "key-prefix-missing": "put PEFT's prefix in its place",
     "key-adapter-name": "removed the adapter's name from its keys",
-    "adapter-misnamed": "read its weights from a file that PEFT would not find",
+    "adapter-misnamed": "took its weights from a file that PEFT would not find",
 }
 # The operation deals with these itself.
-_HANDLED = ("base-unresolved", "side-weights", "json-bom", "remote-code-missing")
+_HANDLED = ("base-unresolved", "side-weights", "json-bom", "remote-code-missing", "lora-embedded")
 # Worth only a warning in a checkpoint at rest, but they would make the output wrong.
 _STOPPING = ("adapter-alters-base", "adapter-unsupported", "quantized-base")
 
@@ -31,7 +33,7 @@ class Guard:
         if unknown := sorted(self.allow - set(catalog.ALLOWABLE)):
             raise ValueError(f"allow takes {', '.join(catalog.ALLOWABLE)}, not {unknown[0]!r}")
         self.warnings: list[Finding] = []
-        self.repairs: list[str] = []
+        self.report = Report()
 
     def admit(self, findings: Iterable[Finding]) -> None:
         """Raise for the first error that is not allowed, and keep the rest for the receipt."""
@@ -45,18 +47,21 @@ class Guard:
             if each not in self.warnings:
                 self.warnings.append(each)
 
-    def admit_adapter(self, checkpoint: Checkpoint, name: str | None = None) -> None:
+    def admit_adapter(
+        self, checkpoint: Checkpoint, name: str | None = None, also_handled: Collection[str] = ()
+    ) -> None:
+        if checkpoint.kind in ("model", "weights") and checkpoint.tensors:
+            command = wording.command("merge", "ADAPTER", "--base", checkpoint.name)
+            message = f"{checkpoint.name} is a whole model and not an adapter."
+            raise CkptError("wrong-kind", message, f"To merge an adapter into it: {command}")
         subject = Subject(checkpoint, name)
-        found = headers.check(subject)
-        self._admit_input(
-            checkpoint,
-            # The model beside it may already hold it, and nothing says whether it does.
-            [
-                replace(f, severity="error") if f.code == "adapter-beside-model" else f
-                for f in found
-            ],
-            also_handled=("lora-embedded", "tensor-missing"),  # the latter once the base is known
-        )
+        # The model beside it may already hold it, and nothing says whether it does.
+        found = [
+            replace(each, severity="error") if each.code == "adapter-beside-model" else each
+            for each in headers.check(subject)
+        ]
+        # Holes are judged once the base is known.
+        self._admit_input(checkpoint, found, ("tensor-missing", *also_handled))
         checks = (
             contents.weight_bytes,
             contents.zero_body,
@@ -65,15 +70,17 @@ class Guard:
         )
         self.admit(finding.run(checks, subject))
 
-    def admit_model(self, checkpoint: Checkpoint, also_handled: Collection[str] = ()) -> None:
+    def admit_model(self, checkpoint: Checkpoint) -> None:
         """By its headers and a few samples: reading it twice would halve the speed."""
         subject = Subject(checkpoint)
-        self._admit_input(checkpoint, headers.check(subject), also_handled)
+        self._admit_input(checkpoint, headers.check(subject), ())
         self.admit(finding.run([contents.zero_body], subject))
 
     def _admit_input(
         self, checkpoint: Checkpoint, found: list[Finding], also_handled: Collection[str]
     ) -> None:
-        if repairs := [REPAIRED[each.code] for each in found if each.code in REPAIRED]:
-            self.repairs.append(f"Repaired {checkpoint.name} on the way: {'; '.join(repairs)}.")
-        self.admit(f for f in found if f.code not in (*REPAIRED, *_HANDLED, *also_handled))
+        if repaired := [each for each in found if each.code in _REPAIRS]:
+            self.report.found += [each.message for each in repaired]
+            repairs = "; ".join(_REPAIRS[each.code] for each in repaired)
+            self.report.changed.append(f"Repaired {checkpoint.name} as it was read: {repairs}.")
+        self.admit(f for f in found if f.code not in (*_REPAIRS, *_HANDLED, *also_handled))

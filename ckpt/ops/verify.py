@@ -19,8 +19,9 @@ from ckpt.formats.dtypes import DType
 from ckpt.lora import architecture
 from ckpt.lora.draft import Draft
 from ckpt.ops import adapter_files
+from ckpt.ops.foundation import Foundation
 from ckpt.store import atomic, modelconfig
-from ckpt.store.checkpoint import Checkpoint, main_dtype
+from ckpt.store.checkpoint import main_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -45,11 +46,17 @@ class Verifier:
     """Runs in fp32 on the CPU, one model at a time."""
 
     def __init__(
-        self, base: Checkpoint, given: Sequence[Given], draft: Draft, trust_remote_code: bool
+        self, base: Foundation, given: Sequence[Given], draft: Draft, trust_remote_code: bool
     ) -> None:
         import psutil
 
-        self._base, self._given, self._config = base, given, draft.config
+        if base.tensors.keys() != base.checkpoint.tensors.keys():
+            message = (
+                "--verify compares with the base in transformers, which cannot load "
+                f"{base.checkpoint.name} as it is."
+            )
+            raise CkptError("verify-unavailable", message, _WITHOUT)
+        self._base, self._given, self._config = base.checkpoint, given, draft.config
         stored = (recipe.dtype for recipe in draft.recipes.values() if recipe.updates)
         self._dtype = min(stored, key=lambda dtype: dtype.bits)
         self._class = self._model_class(trust_remote_code)

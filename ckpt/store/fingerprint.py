@@ -48,7 +48,7 @@ def compare(first: Json | None, second: Json | None) -> Verdict:
     for name in shared:
         (shape, sample), (other_shape, other) = ours[name].split(), theirs[name].split()
         if shape == other_shape:
-            disagreement.append(1 - _agree(_decode(sample), _decode(other)).mean())
+            disagreement.append(1 - agree(_decode(sample), _decode(other)).mean())
         else:
             reshaped += 1
     if reshaped > _GROWABLE_MATRICES or not disagreement:
@@ -73,12 +73,12 @@ def _decode(encoded: str) -> values.Floats:
     return np.frombuffer(base64.b64decode(encoded), "<f4")
 
 
-def _agree(first: values.Floats, second: values.Floats) -> NDArray[np.bool_]:
+def agree(first: values.Floats, second: values.Floats) -> NDArray[np.bool_]:
     """Equal, or no further apart than a cast to 16 bits puts a number from its original.
 
     Going by the values and not the stored dtype, an fp32 copy of bf16 weights counts as bf16.
     """
-    agree: NDArray[np.bool_] = (first == second) | (np.isnan(first) & np.isnan(second))
+    close: NDArray[np.bool_] = (first == second) | (np.isnan(first) & np.isnan(second))
     with np.errstate(all="ignore"):
         for sample in (first, second):
             for bits, least_exponent in _NARROW_FORMATS:
@@ -86,5 +86,5 @@ def _agree(first: values.Floats, second: values.Floats) -> NDArray[np.bool_]:
                 step[sample == 0] = np.ldexp(1.0, least_exponent - bits)
                 if not (sample % step).any():  # so every value fits that format
                     # Half a step, and a little more for a bf16 and an fp16 cast of one original.
-                    agree |= np.abs(first - second) <= 0.57 * step
-    return agree
+                    close |= np.abs(first - second) <= 0.57 * step
+    return close

@@ -48,3 +48,11 @@ def set_dtype(config: Json, dtype: DType) -> None:
     replace_in(config)
     if not (config.get("dtype") or config.get("torch_dtype")):
         config["torch_dtype"] = dtype.name  # the spelling that transformers 4 and 5 both read
+
+
+def lora_keys(config: Json) -> list[str]:
+    """The keys by which a model's own code may wrap it in LoRA as it loads."""
+    # Not DeepSeek's q_lora_rank and the like, which size its attention.
+    return [
+        k for k, v in config.items() if v and "lora" in k.lower() and not k.endswith("_lora_rank")
+    ]

@@ -32,6 +32,7 @@ class Save:
     @cached_property
     def is_whole(self) -> bool:
         try:
+            _ = self.checkpoint.history  # which raises if the JSON was cut off
             return not self.lacks and bool(self.checkpoint.tensors)
         except CkptError:
             return False

@@ -66,7 +66,10 @@ class Tokenizer:
     @property
     def size(self) -> int:
         """The number of embedding rows that it needs."""
-        return max(self.vocabulary[0].values(), default=-1) + 1
+        ids = self.vocabulary[0]
+        # Text-only Gemma 3 keeps the image placeholder of its siblings, with no row for it.
+        placeholder = self.config.get("image_token")
+        return max((n for token, n in ids.items() if token != placeholder), default=-1) + 1
 
     def special(self, role: str) -> str | None:
         """The token for a role such as "eos_token", where the files name one."""

@@ -67,6 +67,13 @@ def identify(checkpoint: Checkpoint) -> Trainer | None:
     return _TRANSFORMERS
 
 
+def swift_lora(home: Path) -> Json:
+    """The LoRA settings among ms-swift's arguments, under PEFT's names."""
+    arguments = _swift_arguments(home) or _swift_arguments(home.parent)
+    names = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
+    return {ours: arguments[theirs] for theirs, ours in names.items() if theirs in arguments}
+
+
 def swift_bases(home: Path) -> list[str]:
     """Where ms-swift says that the base is: its local copy, then its id."""
     arguments = _swift_arguments(home) or _swift_arguments(home.parent)

@@ -1,0 +1,97 @@
+"""The training state that transformers' Trainer leaves beside the weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckpt.checks import contents
+from ckpt.checks.finding import Finding, finding, from_error
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
+from ckpt.formats import filenames, scan, sniff, torchfile, weights
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.runs import parts_in
+
+# What is lost when a resume goes without each part.
+LOSSES = {
+    "resume-weights-only": "the optimizer's moments",
+    "resume-scheduler": "the place in the learning-rate schedule",
+    "resume-rng": "the random state, so dropout and sampling differ",
+}
+
+
+def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
+    """As opposed to the top folder of a finished run, which has the log and no state."""
+    home = checkpoint.home
+    parts = parts_in(home)
+    if parts - {filenames.TRAINER_STATE}:
+        return True
+    by_trainer = parts or (home / "training_args.bin").exists()
+    if by_trainer and "checkpoint" in home.resolve().name.rpartition("-")[0]:
+        return True
+    with contextlib.suppress(CkptError):
+        log = checkpoint.history
+        return bool(
+            log and log.step and log.step < (log.max_steps or 0) and not log.series("train_runtime")
+        )
+    return False
+
+
+def missing_state(subject: Subject) -> Iterator[Finding]:
+    home = subject.checkpoint.home
+    parts = parts_in(home)
+    if filenames.TRAINER_STATE not in parts:
+        yield finding(
+            "save-incomplete",
+            f"{home} has no {filenames.TRAINER_STATE}, which Trainer writes last. Resuming from it "
+            "would fail, or silently start at step 0.",
+            "Resume from an earlier checkpoint. The weights alone may still be usable.",
+        )
+        return
+    earlier = "Resume from a checkpoint that has it, if that matters."
+    if "optimizer state" not in parts:
+        message = (
+            f"{home} has no optimizer state. Trainer would resume with a new optimizer and "
+            "schedule, and not say so."
+        )
+        yield finding("resume-weights-only", message, f"{earlier} save_only_model leaves it out.")
+        return
+    if "scheduler state" not in parts:
+        message = (
+            f"{home} has no scheduler state. Trainer would then skip the optimizer's too, start "
+            "the schedule again, and not say so."
+        )
+        yield finding("resume-scheduler", message, earlier)
+    ranks = sorted(int(n) for f in home.glob("rng_state_*.pth") if (n := f.stem[10:]).isdecimal())
+    if "RNG state" not in parts or ranks != list(range(len(ranks))):
+        message = (
+            f"{home} lacks the RNG state of one rank or more, so a resume would differ from the "
+            "uninterrupted run."
+        )
+        yield finding("resume-rng", message, earlier)
+
+
+def state_readable(subject: Subject) -> Iterator[Finding]:
+    _ = subject.checkpoint.history
+    for path in _state_files(subject.checkpoint.home):
+        try:
+            # They hold any kind of object, so only their framing is checked.
+            (weights.read_file if sniff.identify(path) == "safetensors" else torchfile.read)(path)
+        except CkptError as error:
+            yield from_error(error)
+
+
+def state_bytes(subject: Subject) -> Iterator[Finding]:
+    yield from contents.scan_findings(scan.scan_all(_state_files(subject.checkpoint.home)))
+
+
+def _state_files(home: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted(home.iterdir())
+        if filenames.is_training_state(path.name)
+        and filenames.may_hold_tensors(path.name)
+        and path.is_file()
+    ]

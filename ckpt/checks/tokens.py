@@ -1,0 +1,58 @@
+"""Whether the tokenizer fits the model. `inspect` leaves these out: a tokenizer is slow to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckpt.checks import models
+from ckpt.checks.finding import Finding, finding
+from ckpt.checks.subject import Subject
+from ckpt.formats import filenames, jsonfile
+from ckpt.store import modelconfig, tokenizer
+from ckpt.store.tokenizer import Tokenizer
+
+_NEED_NO_FILES = ("ByT5", "Canine", "Perceiver", "Dia")  # they work on bytes or code points
+
+
+def vocabulary_present(subject: Subject) -> Iterator[Finding]:
+    home = subject.checkpoint.home
+    saved = Tokenizer(home)
+    if saved.vocabulary_files() or str(saved.config.get("tokenizer_class")).startswith(
+        _NEED_NO_FILES
+    ):
+        return
+    names = [tokenizer.CONFIG] if saved.exists else []
+    if modelconfig.vocabulary_size(subject.checkpoint.config or {}):
+        for name in ("processor_config.json", "preprocessor_config.json"):
+            names += [name] * ("processor_class" in (jsonfile.read_optional(home / name) or {}))
+    if names:
+        yield finding(
+            "companion-missing",
+            f"{home} has {names[0]} and no vocabulary (tokenizer.json, tokenizer.model or the "
+            "like), so its tokenizer fails to load or comes out empty.",
+            "Copy the tokenizer's files from the model that the run started from.",
+        )
+
+
+def tokens_have_rows(subject: Subject) -> Iterator[Finding]:
+    rows = models.embedding_rows(subject) if subject.is_readable else None
+    if rows and (needed := Tokenizer(subject.checkpoint.home).size) > rows:
+        yield finding(
+            "vocab-mismatch",
+            f"The tokenizer of {subject.name} has {needed:,} tokens, and the embedding has "
+            f"{rows:,} rows. The first use of a new token fails with an index error.",
+            "Call resize_token_embeddings before training, or restore the base's tokenizer.",
+        )
+
+
+def generation_stops(subject: Subject) -> Iterator[Finding]:
+    checkpoint = subject.checkpoint
+    path = checkpoint.folder / filenames.GENERATION_CONFIG
+    stops, saved = tokenizer.stop_ids(jsonfile.read_optional(path)), Tokenizer(checkpoint.home)
+    if checkpoint.kind == "model" and stops and saved.eos_id not in (None, *stops):
+        yield finding(
+            "eos-mismatch",
+            f"The tokenizer of {subject.name} ends a text with {saved.special('eos_token')!r} "
+            f"({saved.eos_id}), and generation stops only at {stops}, so it would run on.",
+            f"Set eos_token_id to {[*stops, saved.eos_id]} in {path}.",
+        )

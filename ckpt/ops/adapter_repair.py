@@ -1,0 +1,304 @@
+"""From a damaged adapter, or a model with LoRA inside, to an adapter that PEFT loads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckpt import wording
+from ckpt.checks import models
+from ckpt.checks.stages import Given
+from ckpt.errors import CkptError
+from ckpt.formats import values, weights
+from ckpt.formats.tensor import LazyTensor, Tensors
+from ckpt.lora import adapter, inferred, keys, layout, matching
+from ckpt.lora.adapter import Adapter, Entry
+from ckpt.lora.apply import apply
+from ckpt.lora.config import LoraConfig
+from ckpt.lora.draft import Draft
+from ckpt.lora.keys import Role
+from ckpt.ops.guard import Guard
+from ckpt.ops.report import Report
+from ckpt.store import fingerprint
+from ckpt.store.checkpoint import Checkpoint, holds_lora_inside, standard_weights
+
+# These are mended here, or raised with a better reason if they cannot be.
+_MENDED = ("adapter-config-missing", "adapter-config-mismatch", "tensor-flattened")
+_FACTORS = (Role.A, Role.EMBEDDING_A, Role.B, Role.EMBEDDING_B)
+
+
+def admit(source: Checkpoint, guard: Guard, name: str | None) -> Checkpoint:
+    """Stop at what no repair can mend. Returns the checkpoint whose weights to read."""
+    if source.kind == "adapter":
+        source = _with_usable_weights(source, guard.report)
+    guard.admit_adapter(source, name, also_handled=_MENDED)
+    return source
+
+
+def read_stages(
+    sources: Sequence[Checkpoint],
+    base: Draft | None,
+    guard: Guard,
+    name: str | None,
+    alpha: float | None = None,
+) -> list[Given]:
+    """Admitted adapters, repaired and with their side files."""
+    given: list[Given] = []
+    for source in sources:
+        # Only the first was trained on the base as it is.
+        repaired = repair(source, None if given else base, alpha, name, guard.report)
+        if "side-weights" not in guard.allow:
+            repaired = adapter.with_side_files(repaired, source, name, base.recipes if base else ())
+        elif files := source.side_files():
+            guard.report.changed.append(f"Left out, as allowed: {wording.some(files)}.")
+        if taken := dict.fromkeys(saved.side_file for saved in repaired.saved if saved.side_file):
+            guard.report.changed.append(f"Also took the weights in {wording.some(taken)}.")
+        given.append(Given(source, repaired))
+    return given
+
+
+def _with_usable_weights(source: Checkpoint, report: Report) -> Checkpoint:
+    """An empty or hollow adapter file sometimes lies beside the whole state dict."""
+    if source.tensors and all(tensor.elements for tensor in source.tensors.values()):
+        return source
+    file = standard_weights(source.folder, weights.MODEL_FILES)
+    if file is None or file == source.weights:
+        return source
+    whole = replace(source, weights=file)
+    leaves = [whole.tensors[name] for name, key in keys.parse(whole.tensors).items() if key.is_leaf]
+    if not leaves or not all(tensor.elements for tensor in leaves):
+        return source
+    report.found.append(f"{source.weights} holds no values, and {file} has the LoRA.")
+    return whole
+
+
+def repair(
+    source: Checkpoint, base: Draft | None, alpha: float | None, name: str | None, report: Report
+) -> Adapter:
+    found = adapter.entries(source.name, source.tensors, name, base.recipes if base else ())
+    if not found:
+        raise adapter.empty(source.name)
+    config = adapter.config_of(source) if source.adapter_config is not None else None
+    if config:
+        config.check_mergeable()
+    flat = [
+        key
+        for key, tensor in found
+        if key.role in _FACTORS and len(tensor.shape) == 1 and tensor.elements
+    ]
+    if flat and config:
+        found = [(key, _unflattened(source.name, key, tensor, config)) for key, tensor in found]
+    is_state_dict = holds_lora_inside(source.tensors)
+    described = [(key, t) for key, t in found if not (is_state_dict and key.role is Role.WHOLE)]
+    repaired = adapter.assemble(
+        source.name, _config(source, described, config, alpha, report), found
+    )
+
+    if any(key.tower for key, _ in found):
+        repaired = with_exact_targets(repaired)
+        report.assumed.append(
+            f"{found[0][0].tower} is a part of the base, and not an outer wrapper."
+        )
+    if is_state_dict:
+        repaired = without_frozen(repaired, base, report)
+    if flat:
+        _prove_whole(repaired, base)
+        report.changed.append(
+            f"Restored the shapes of {wording.count(len(flat), 'flattened tensor')}."
+        )
+    return repaired
+
+
+def with_exact_targets(repaired: Adapter) -> Adapter:
+    """Short names that were meant for one tower would also match in another."""
+    if repaired.config.flag("target_parameters"):
+        return repaired
+    return _reconfigured(repaired, target_modules=sorted(pair.module for pair in repaired.pairs))
+
+
+def without_frozen(whole: Adapter, base: Draft | None, report: Report) -> Adapter:
+    """Keep of a whole state dict what training changed."""
+    config, adapted = whole.config, {pair.module for pair in whole.pairs}
+    if base is None:
+        biases = config.raw.get("bias")
+        kept = [
+            saved
+            for saved in whole.saved
+            if saved.is_private
+            or (
+                saved.target.endswith(".bias")
+                and (biases == "all" or (biases == "lora_only" and "base_layer" in saved.stem))
+            )
+        ]
+        report.assumed.append(
+            "Only the LoRA and the modules that PEFT copied were trained. With --base, every other "
+            "tensor is compared, and kept if it differs."
+        )
+    else:
+        kept = _differing(whole, base)
+    report.changed.append(
+        f"Left out {wording.count(len(whole.saved) - len(kept), 'frozen tensor')} of the base."
+    )
+    shared = [saved for saved in kept if not saved.is_private]
+    settings = inferred.saved_settings(
+        [keys.Key(Role.WHOLE, saved.stem) for saved in shared], adapted
+    )
+    if base is not None and shared:
+        report.found.append(f"Also trained, and kept: {wording.some(s.target for s in shared)}.")
+    modules = sorted({*config.modules_to_save, *(settings["modules_to_save"] or ())})
+    bias = (
+        config.raw.get("bias") if config.raw.get("bias") not in (None, "none") else settings["bias"]
+    )
+    return _reconfigured(
+        replace(whole, saved=tuple(kept)), modules_to_save=modules or None, bias=bias
+    )
+
+
+def _differing(whole: Adapter, base: Draft) -> list[adapter.Saved]:
+    copies = tuple(saved for saved in whole.saved if saved.is_private)
+    places = matching.match(base, replace(whole, saved=copies))
+    originals: Tensors = {key: recipe.source for key, recipe in base.recipes.items()}
+    changed = set()
+    for saved in whole.saved:
+        place = places.find(saved.target)
+        tied = next((group for group in places.ties if place and place.key in group), ())
+        candidates = (
+            place.key if place else None,
+            *tied,
+            *_tied_by_default(saved.target, originals),
+        )
+        original = next((originals[key] for key in candidates if key and key in originals), None)
+        if models.is_quantized({saved.target: saved.tensor}):
+            continue
+        if original is None:
+            # What the base lacks is new, unless it is a buffer or the files hold it in pieces.
+            is_new = saved.target.endswith((".weight", ".bias")) and len(saved.tensor.shape) < 4
+            if is_new and not (place and place.pieces):
+                changed.add(saved.target)
+        elif not _same_after_cast(original, saved.tensor):
+            changed.add(saved.target)
+    wrapped = [pair.target for pair in whole.pairs if pair.target in changed]
+    if moved := [name for name in wrapped if not layout.is_embedding_or_head(name)]:
+        raise CkptError(
+            "base-mismatch",
+            f"The frozen weights in {whole.name} are not those of {base.name}: "
+            f"{wording.some(moved)}.",
+            "Give the model that it was trained on with --base.",
+        )
+    # PEFT restores a saved module only from all of its tensors.
+    modules = {name.rpartition(".")[0] for name in changed if name.endswith(".weight")}
+    return [
+        saved
+        for saved in whole.saved
+        if saved.is_private or saved.target in changed or saved.target.rpartition(".")[0] in modules
+    ]
+
+
+def _tied_by_default(name: str, originals: Tensors) -> list[str]:
+    shapes = (
+        {key: tensor.shape for key, tensor in originals.items()} if layout.is_head(name) else {}
+    )
+    return layout.input_embeddings(shapes)
+
+
+def _same_after_cast(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.dtype == second.dtype or first.shape != second.shape:
+        return values.same_values(first, second)
+    pieces = zip(values.chunks(first), values.chunks(second), strict=True)
+    return all(fingerprint.agree(one, other).all() for one, other in pieces)
+
+
+def _config(
+    source: Checkpoint,
+    found: list[Entry],
+    config: LoraConfig | None,
+    alpha: float | None,
+    report: Report,
+) -> LoraConfig:
+    """The config as it is, with another alpha, or rebuilt from the tensors."""
+    adapter.group_leaves(source.name, found)
+    if config is None and alpha is None:
+        return adapter.config_of(source)  # which says that it is missing, and how to go on
+    if config is not None:
+        trial = (
+            config
+            if alpha is None
+            else LoraConfig({**config.raw, "lora_alpha": alpha}, config.source)
+        )
+        try:
+            pairs = adapter.assemble(source.name, trial, found).pairs
+        except CkptError as error:
+            if alpha is None or error.code != "adapter-config-mismatch":
+                raise
+            report.found.append(error.message)
+        else:
+            if any(pair.scale == 0 for pair in pairs):
+                message = (
+                    f"{config.source} has a lora_alpha of 0, which scales the update to nothing."
+                )
+                command = wording.command("recover", source.name, "--alpha", "ALPHA")
+                raise CkptError(
+                    "adapter-config-mismatch", message, f"Give the run's own: {command}"
+                )
+            if alpha is not None:
+                report.changed.append(
+                    f"Set lora_alpha to {alpha:g}, from {config.raw.get('lora_alpha')}."
+                )
+            return trial
+    assert alpha is not None
+    kept = (
+        {k: config.raw.get(k) for k in ("base_model_name_or_path", "task_type")} if config else {}
+    )
+    rebuilt = inferred.config_for(source.name, found, lambda *_: alpha, **kept)
+    report.changed.append(
+        f"Rebuilt adapter_config.json from the tensors: rank {rebuilt.raw['r']}, "
+        f"{wording.count(len(rebuilt.raw['target_modules']), 'module')}, and alpha {alpha:g} as "
+        "given."
+    )
+    report.assumed.append(
+        "The scale is alpha / rank, and the initialisation left the base as it was."
+    )
+    return rebuilt
+
+
+def _unflattened(name: str, key: keys.Key, tensor: LazyTensor, config: LoraConfig) -> LazyTensor:
+    if key.role not in _FACTORS or len(tensor.shape) != 1 or not tensor.elements:
+        return tensor
+    rank = config.rank(key.target)
+    if tensor.elements % rank:
+        raise _only_a_slice(name, f"{key.canonical} has {tensor.elements:,} values, at rank {rank}")
+    other = tensor.elements // rank
+    return (
+        tensor.reshaped(rank, other) if key.role in _FACTORS[:2] else tensor.reshaped(other, rank)
+    )
+
+
+def _prove_whole(restored: Adapter, base: Draft | None) -> None:
+    """A rank's share of a matrix can have a plausible size too, so only the base can tell."""
+    if base is None:
+        raise CkptError(
+            "tensor-flattened",
+            f"The tensors in {restored.name} are flat, and only the base's shapes can show "
+            "whether they are whole.",
+            wording.command("recover", restored.name, "--base", "BASE"),
+        )
+    try:
+        apply(base.copy(), restored)
+    except CkptError as error:
+        if error.code != "base-mismatch":
+            raise
+        raise _only_a_slice(restored.name, f"they do not fill the shapes of {base.name}") from None
+
+
+def _only_a_slice(name: str, evidence: str) -> CkptError:
+    return CkptError(
+        "tensor-flattened",
+        f"{name} holds only one rank's slices of its tensors ({evidence}), so it cannot be "
+        "recovered.",
+        "The other ranks' values are only in the run's sharded checkpoint, if there is one.",
+    )
+
+
+def _reconfigured(repaired: Adapter, **changes: object) -> Adapter:
+    config = repaired.config
+    return replace(repaired, config=LoraConfig({**config.raw, **changes}, config.source))

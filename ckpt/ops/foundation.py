@@ -1,0 +1,212 @@
+"""A whole model, made ready to merge into: plain names, and any LoRA inside it set apart."""
+
+from __future__ import annotations
+
+import copy
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ckpt import wording
+from ckpt.checks import contents, finding, models, pairing
+from ckpt.checks.stages import Given
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
+from ckpt.formats import hub, values
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import Tensors
+from ckpt.lora import adapter as lora_adapter
+from ckpt.lora import embedded
+from ckpt.lora.draft import Draft
+from ckpt.lora.embedded import Embedded
+from ckpt.ops import bases
+from ckpt.ops.guard import Guard
+from ckpt.store import locate, modelconfig
+from ckpt.store.checkpoint import Checkpoint
+
+_SWITCH = re.compile(r"use_\w*lora|lora_enabled?|enable_lora")
+_MAX_HOPS = 4  # from a stage to the one before it, in search of the code
+
+
+@dataclass
+class Foundation:
+    checkpoint: Checkpoint
+    tensors: Tensors
+    config: Json | None
+    inside: list[Given] = field(default_factory=list)  # merged before any adapter that is given
+    code_folder: Path | None = None
+
+    def draft(self) -> Draft:
+        return Draft.of(self.checkpoint.name, self.config, self.tensors)
+
+
+def draft_for_checks(base: Checkpoint | None) -> Draft | None:
+    """For an operation that only compares with a base, and can do without a quantized one."""
+    if base is None or any(pairing.quantized(base)):
+        return None
+    return Draft.of(base.name, base.config, embedded.plain_tensors(base))
+
+
+def open_foundation(
+    model: Checkpoint,
+    guard: Guard,
+    *,
+    origin: Checkpoint | None = None,
+    alpha: float | None = None,
+    previous: Checkpoint | None = None,
+    adapter_name: str | None = None,
+) -> Foundation:
+    """`origin` is the model that this one was trained from, which may have its remote code."""
+    guard.admit_model(model)
+    guard.admit(pairing.quantized(model))
+    if not embedded.has_lora(model):
+        foundation = Foundation(model, embedded.plain_tensors(model), model.config)
+    else:
+        parts = take_apart(model, guard, alpha, adapter_name)
+        foundation = Foundation(
+            model, parts.base, _unflagged(model, guard), [Given(model, parts.adapter)]
+        )
+        guard.report.changed.append("Merged that LoRA, and gave the weights their plain names.")
+        if previous is not None:
+            foundation.inside.insert(0, _earlier_stage(previous, parts, guard, alpha))
+    if previous is not None and not foundation.inside:
+        raise _nothing_was_lost(model.name)
+    foundation.code_folder = _find_code(model, origin, guard)
+    return foundation
+
+
+def take_apart(
+    model: Checkpoint, guard: Guard, alpha: float | None, adapter_name: str | None
+) -> Embedded:
+    parts, report = embedded.split(model, alpha, adapter_name), guard.report
+    guard.admit(finding.run([contents.untrained], Subject(model, adapter_name)))
+    for tower, wraps in parts.wraps.items():
+        pairs = [pair for pair in parts.adapter.pairs if pair.module.startswith(tower)]
+        config = parts.adapter.config
+        strengths = sorted({f"rank {p.rank}, alpha {config.alpha(p.module):g}" for p in pairs})
+        where = f"{tower} of {model.name}" if tower else model.name
+        report.found.append(
+            f"There is a LoRA inside {where}, on {wording.count(len(pairs), 'module')} "
+            f"({'; '.join(strengths)}, from {parts.alpha_source})."
+        )
+        if wraps > 1:
+            report.found.append(
+                f"PEFT wrapped {tower or 'the model'} {wraps} times, and wrapping again starts "
+                "the LoRA afresh. So stage 2 was trained without stage 1's LoRA: what it learned "
+                "is base + stage 2 alone. `ckpt recover --previous STAGE1` adds stage 1 on "
+                "request."
+            )
+    report.assumed += parts.assumed
+    return parts
+
+
+def _unflagged(model: Checkpoint, guard: Guard) -> Json | None:
+    """Left set, these would wrap the merged model again, and then no name would match."""
+    config = copy.deepcopy(model.config)
+    if config is None:
+        return None
+    mentions = modelconfig.lora_keys(config)
+    if switches := [key for key in mentions if _SWITCH.fullmatch(key)]:
+        config.update({key: False if config[key] is True else 0 for key in switches})
+        guard.report.changed.append(f"Switched off {', '.join(switches)} in config.json.")
+    elif mentions and "auto_map" in config:
+        message = (
+            f"The config of {model.name} keeps {wording.some(mentions)}. If its code wraps the "
+            "model by that, the merged weights will not load."
+        )
+        guard.admit([finding.finding("lora-embedded", message, "Switch that off in config.json.")])
+    return config
+
+
+def _earlier_stage(
+    previous: Checkpoint, later: Embedded, guard: Guard, alpha: float | None
+) -> Given:
+    rewrapped = tuple(tower for tower, wraps in later.wraps.items() if wraps > 1)
+    if previous.kind == "adapter":
+        guard.admit_adapter(previous)
+        whole, frozen = lora_adapter.read(previous, side_files=False), {}
+    elif embedded.has_lora(previous):
+        guard.admit_model(previous)
+        try:
+            parts = embedded.split(previous, None, None)
+        except CkptError as error:
+            if alpha is None or error.code != "alpha-unknown":
+                raise
+            parts = embedded.split(previous, alpha, None)
+            guard.report.assumed.append(f"{previous.name} has the same alpha, {alpha:g}.")
+        whole, frozen = parts.adapter, parts.base
+    else:
+        message = f"{previous.name} holds no LoRA to add."
+        raise CkptError("wrong-kind", message, "Give the first stage as it was saved, unmerged.")
+
+    # Only what the second wrap started afresh is lost. The rest is in the later stage already.
+    restarted = {p.module for p in later.adapter.pairs if p.module.startswith(rewrapped)}
+    pairs = [
+        p
+        for p in whole.pairs
+        if p.module in restarted or any(f"{t}.{p.module}" in restarted for t in rewrapped)
+    ]
+    current = {pair.module: pair for pair in later.adapter.pairs}
+    pairs = [
+        p
+        for p in pairs
+        if p.module not in current or not values.same_values(p.b, current[p.module].b)
+    ]
+    if not pairs:
+        raise _nothing_was_lost(later.adapter.name)
+    for name in (pair.target for pair in pairs if pair.target in frozen):
+        if not values.same_values(frozen[name], later.base.get(name, frozen[name])):
+            raise CkptError(
+                "base-mismatch",
+                f"{later.adapter.name} did not start from {previous.name}: their frozen {name} "
+                "differs.",
+                "Give the stage that it started from, or leave --previous out.",
+            )
+    guard.report.changed.append(
+        f"Added the LoRA of {previous.name} on {wording.count(len(pairs), 'module')}, as asked. "
+        "Stage 2 never saw it, so evaluate this model before relying on it."
+    )
+    return Given(previous, replace(whole, pairs=tuple(pairs), saved=(), tokens=()))
+
+
+def _nothing_was_lost(name: str) -> CkptError:
+    return CkptError(
+        "adapter-continued",
+        f"No second wrap of {name} dropped the earlier stage's LoRA, so adding it could count it "
+        "twice.",
+        "Leave --previous out.",
+    )
+
+
+def _find_code(model: Checkpoint, origin: Checkpoint | None, guard: Guard) -> Path | None:
+    subject = Subject(model)
+    absent = models.absent_code(subject)
+    if not absent:
+        return None
+    candidate = origin or _named_origin(model)
+    for _ in range(_MAX_HOPS):
+        if candidate is None:
+            break
+        if all((candidate.folder / name).is_file() for name in absent):
+            return candidate.folder
+        candidate = _named_origin(candidate)
+    fix = "Copy the .py files from the original model into the output, or name it with --base."
+    guard.admit(replace(each, severity="warning", fix=fix) for each in models.remote_code(subject))
+    return None
+
+
+def _named_origin(model: Checkpoint) -> Checkpoint | None:
+    """Of a Hub model, only the code and the headers are fetched."""
+    name = bases.recorded_name(model)
+    if name and (folder := locate.local_base(name, model.folder)):
+        return Checkpoint.at(folder)
+    if (
+        name
+        and (hub_id := hub.from_cache_path(name) or hub.parse(name))
+        and not Path(name).exists()
+    ):
+        try:
+            return Checkpoint.at(hub.fetch(hub_id, headers_only=True).folder)
+        except CkptError:
+            return None
+    return None

@@ -1,0 +1,76 @@
+"""A foundation and its stages as the files that transformers loads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckpt.checks import adapters, stages
+from ckpt.checks.finding import Finding, finding
+from ckpt.checks.stages import Given
+from ckpt.engine.measures import Measures
+from ckpt.engine.plan import Plan
+from ckpt.formats import dtypes
+from ckpt.lora.apply import apply
+from ckpt.lora.draft import Draft
+from ckpt.ops.companions import Companions
+from ckpt.ops.foundation import Foundation
+from ckpt.ops.guard import Guard
+from ckpt.store import manifest, modelconfig
+
+_LITTLE_SURVIVED = 0.7
+
+
+def plan_model(
+    foundation: Foundation,
+    given: Sequence[Given],
+    guard: Guard,
+    dtype: dtypes.DType | None,
+    shard_bytes: int,
+) -> tuple[Plan, Draft]:
+    base = foundation.checkpoint
+    lineage = stages.lineage_of(base, foundation.tensors).then(
+        *(e.stage for e in foundation.inside)
+    )
+    if given:
+        guard.admit(stages.check(given, base, lineage))
+    draft, companions = foundation.draft(), Companions(base)
+    for each in foundation.inside:
+        apply(draft, each.adapter)
+    for each in given:
+        guard.admit(adapters.holes(each.adapter, apply(draft, each.adapter).layout))
+        companions.take_changes_from(each.checkpoint.home)
+    if dtype is not None:
+        for name, recipe in draft.recipes.items():
+            if recipe.dtype.is_plain_float:
+                draft.recipes[name] = replace(recipe, dtype=dtype)
+        if draft.config:
+            modelconfig.set_dtype(draft.config, dtype)
+    companions.set_config(draft.config)
+    if foundation.code_folder:
+        companions.take_code_from(foundation.code_folder)
+    guard.admit(companions.vocabulary_findings(draft.config))
+    guard.report.changed += [*draft.notes, *companions.notes]
+
+    lineage = lineage.then(*(each.stage for each in given))
+    plan = Plan(manifest.Manifest("model", lineage, versions=manifest.library_versions(["torch"])))
+    plan.other_files.update(companions.files)
+    plan.add_weights("model", draft.recipes, shard_bytes)
+    return plan, draft
+
+
+def rounding_findings(measures: Measures, dtype: dtypes.DType) -> list[Finding]:
+    survived = measures.survived
+    if survived is None or survived >= _LITTLE_SURVIVED or dtype.bits > 16:
+        return []
+    remedy = "--dtype float32"
+    if dtype == dtypes.BF16:
+        remedy = "--dtype float16, which is 8 times finer at the same size, or with " + remedy
+    return [
+        finding(
+            "rounding-loss",
+            f"The update is so small beside the weights that only {survived:.0%} of it survived "
+            f"rounding to {dtype.name}. The merged model may do worse than base + adapter.",
+            f"Run this again with {remedy}, and load the result in that dtype.",
+        )
+    ]

@@ -1,0 +1,123 @@
+"""`ckpt stack`: sequential runs become one adapter on the original base."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from ckpt.checks import stages
+from ckpt.checks.finding import Finding
+from ckpt.checks.stages import Given
+from ckpt.engine import devices, executor
+from ckpt.errors import CkptError, plain_errors
+from ckpt.lora import adapter as lora_adapter
+from ckpt.lora import stacking
+from ckpt.lora.apply import apply
+from ckpt.lora.draft import Draft
+from ckpt.ops import adapter_files, adapter_repair, bases, destination, foundation
+from ckpt.ops.guard import Guard
+from ckpt.store import atomic, locate
+from ckpt.store.checkpoint import Checkpoint, main_dtype
+from ckpt.store.locate import PathLike
+from ckpt.store.manifest import Lineage, Root, Stage
+
+
+@dataclass(frozen=True)
+class StackResult:
+    output: str
+    base: str | None
+    adapters: tuple[str, ...]
+    dry_run: bool
+    files: tuple[str, ...]
+    size_bytes: int
+    ranks: dict[str, int]  # by module
+    errors: dict[str, float]  # of each compressed module, relative to the norm of its update
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+@plain_errors()
+def stack(
+    *adapters: PathLike,
+    base: PathLike | None = None,
+    output: PathLike | None = None,
+    rank: int | None = None,
+    adapter_name: str | None = None,
+    allow: Collection[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+) -> StackResult:
+    """Join adapters, each trained on the merge of the one before, by concatenating their ranks.
+
+    `rank` compresses each module to at most that rank. The base is only used for checks.
+    """
+    if not adapters or (rank is not None and rank < 1):
+        raise ValueError("stack needs one adapter or more, and a rank of at least 1")
+    guard = Guard(allow)
+    sources = [
+        locate.checkpoint(s, "stack", adapter=adapter_name, prefer_adapter=True) for s in adapters
+    ]
+    sources = [adapter_repair.admit(source, guard, adapter_name) for source in sources]
+    start = bases.if_at_hand(base, sources[0])
+    target = destination.choose(
+        output, sources[-1], "stacked", [*sources, *filter(None, [start])], force
+    )
+    draft = foundation.draft_for_checks(start)
+    given = adapter_repair.read_stages(sources, draft, guard, adapter_name)
+    held = stages.lineage_of(start) if start else None
+    guard.admit(stages.check(given, start, held))
+    in_turn = draft.copy() if draft else None
+    for each in given:
+        if in_turn:
+            apply(in_turn, each.adapter)
+
+    stacked = stacking.stack([each.adapter for each in given], rank)
+    name = start.lasting_name if start and base is not None else bases.recorded_name(sources[0])
+    revision = given[0].adapter.config.raw.get("revision") if base is None else None
+    config = {**stacked.config, "base_model_name_or_path": name, "revision": revision}
+    plan = adapter_files.plan_files(config, stacked.recipes)
+    for source in sources:  # a later stage's tokenizer holds the earlier changes too
+        plan.other_files = adapter_files.companions_of(source.home, plan.other_files)
+    if not dry_run:
+        with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
+            executor.execute(plan, staging, devices.Cpu())
+            written = lora_adapter.read(replace(Checkpoint.at(staging.path), name=str(target)))
+            if draft and in_turn:
+                _check_outline(draft, in_turn, written)
+            members = tuple(each.stage for each in given)
+            lineage = given[0].ancestry or Lineage(Root(name))
+            stage = Stage(written.id, str(target.resolve()), members=members)
+            staging.commit(replace(plan.manifest, lineage=lineage.then(stage)))
+    chosen = [note for source in sources for note in source.notes]
+    return StackResult(
+        output=str(target),
+        base=name,
+        adapters=tuple(source.name for source in sources),
+        dry_run=dry_run,
+        files=plan.file_names,
+        size_bytes=plan.size_bytes,
+        ranks=stacked.ranks,
+        errors=stacked.errors,
+        notes=(*chosen, *guard.report.notes(), *_rounding_note(start, given)),
+        findings=tuple(guard.warnings),
+    )
+
+
+def _check_outline(draft: Draft, in_turn: Draft, written: lora_adapter.Adapter) -> None:
+    apply(draft, written)
+    if any(in_turn.shapes().get(name, shape) != shape for name, shape in draft.shapes().items()):
+        message = "On the base, the stack would give other shapes than the stages do in turn."
+        raise CkptError(
+            "stack-inexact", message, "Merge them into the base instead, with `ckpt merge`."
+        )
+
+
+def _rounding_note(base: Checkpoint | None, given: list[Given]) -> list[str]:
+    dtype = main_dtype(base.tensors) if base else None
+    if len(given) < 2 or (dtype and dtype.bits > 16):
+        return []
+    premise = f"The base is {dtype.name}, so" if dtype else "If the base is stored in 16 bits,"
+    return [
+        f"{premise} each later stage was trained on a rounded merge. The stack does not reproduce "
+        "that rounding between stages, and `ckpt merge` of the stages does."
+    ]
