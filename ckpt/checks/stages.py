@@ -153,7 +153,8 @@ def _ancestors(
         )
     elif extra := [
         part.name
-        for stage in before.adapters
+        # Another trainer names the bare base even where it trained on top of an adapter.
+        for stage in (before if each.checkpoint.manifest else held).adapters
         for part in stage.parts()
         if part.id not in _ids(needed) | _ids([each.stage])
     ]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _BAR_WIDTH = 24
 _FAULTS_SHOWN = 30
+_CONFIG_KEYS_SHOWN = 8
 
 
 @click.command()
@@ -62,7 +63,7 @@ def _render(screen: Screen, result: Difference) -> None:
 
 def _changes(screen: Screen, result: Difference) -> None:
     screen.line((result.first, "bold"), " against ", (result.second, "bold"))
-    compared = wording.count(result.compared, "update" if result.kind == "adapters" else "tensor")
+    compared = wording.count(result.compared, "module" if result.kind == "adapters" else "tensor")
     if result.changed and result.total:
         screen.field(
             "changed", f"{len(result.changed):,} of {compared}, by {_amount(result.total)} in all"
@@ -73,11 +74,13 @@ def _changes(screen: Screen, result: Difference) -> None:
         screen.field("changed", "they have no tensor in common")
     for label in ("added", "removed", "reshaped", "retyped"):
         screen.field(label, wording.some(getattr(result, label)))
-    for index, change in enumerate(result.config):
+    for index, change in enumerate(result.config[:_CONFIG_KEYS_SHOWN]):
         sides = (
             json.dumps(side, ensure_ascii=False)[:80] for side in (change.first, change.second)
         )
         screen.field("" if index else "config", f"{change.key}: {' -> '.join(sides)}")
+    if len(result.config) > _CONFIG_KEYS_SHOWN:
+        screen.field("", f"--json lists all {len(result.config):,}")
     if result.changed:
         sizes = [
             layer.relative if layer.relative and layer.relative > 0 else 0
