@@ -19,6 +19,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.validate
+	$(BIN)/python -m benchmarks.train
+	$(BIN)/python -m benchmarks.kills
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -56,8 +56,10 @@ def alternate(
 ) -> dict[str, Timing]:
     """Each command in turn, `rounds` times, so that a slow minute of the disk hits all alike."""
     runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
+    turns = list(commands.items())
     for _ in range(rounds):
-        for name, command in commands.items():
+        turns.append(turns.pop(0))  # what ran just before matters too
+        for name, command in turns:
             os.sync()
             set_cache(inputs, cold)
             runs[name].append(run_once(command))

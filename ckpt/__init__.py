@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ckpt.ops.diff import Difference, diff
     from ckpt.ops.inspect import Inspection, inspect
     from ckpt.ops.merge import MergeResult, merge
+    from ckpt.ops.prune import PruneResult, prune
     from ckpt.ops.recover import RecoverResult, recover
     from ckpt.ops.stack import StackResult, stack
     from ckpt.ops.validate import Validation, validate
@@ -22,12 +23,14 @@ __all__ = [
     "Finding",
     "Inspection",
     "MergeResult",
+    "PruneResult",
     "RecoverResult",
     "StackResult",
     "Validation",
     "diff",
     "inspect",
     "merge",
+    "prune",
     "recover",
     "stack",
     "validate",
@@ -40,6 +43,7 @@ _HOMES = {
     "ops.inspect": ("Inspection", "inspect"),
     "ops.merge": ("MergeResult", "merge"),
     "ops.diff": ("Difference", "diff"),
+    "ops.prune": ("PruneResult", "prune"),
     "ops.recover": ("RecoverResult", "recover"),
     "ops.stack": ("StackResult", "stack"),
     "ops.validate": ("Validation", "validate"),

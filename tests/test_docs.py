@@ -11,15 +11,15 @@ from fixtures import self_wrapping as towers
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_page_of_findings_is_up_to_date():
-    generator = runpy.run_path(ROOT / "docs/make_findings.py")
-    assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"]()
+def test_the_generated_pages_are_up_to_date():
+    for path, text in runpy.run_path(ROOT / "docs/generate.py")["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text
 
 
 def test_the_catalog_has_exactly_the_codes_that_the_source_gives():
     files = [*ROOT.glob("ckpt/**/*.py"), *ROOT.glob("trainer/**/*.py")]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
-    assert set(re.findall(r'(?:CkptError|finding)\(\s*"([a-z-]+)"', source)) == set(CODES)
+    assert set(re.findall(r'(?:CkptError|finding|blamed_on)\(\s*"([a-z-]+)"', source)) == set(CODES)
 
 
 def test_links_lead_somewhere():

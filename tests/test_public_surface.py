@@ -9,11 +9,12 @@ from pathlib import Path
 import click
 
 import ckpt
+import ckpt_trainer
 from ckpt.checks.catalog import CODES
 from ckpt.cli.main import cli
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-PACKAGES = [ckpt]
+PACKAGES = [ckpt, ckpt_trainer]
 
 
 def fields(prefix, kind):

@@ -117,8 +117,13 @@ def base_findable(subject: Subject) -> Iterator[Finding]:
     config = subject.config
     if config is None or config.flag("swift_type"):
         return
-    if not locate.is_findable(config.base, subject.checkpoint.folder):
-        yield unresolved_base(subject.name, config.base)
+    name, training = config.base, subject.checkpoint.training
+    if training and training.start.name:
+        name = locate.after_move(
+            training.start.name, training.folder, subject.checkpoint.home.resolve().parent
+        )
+    if not locate.is_findable(name, subject.checkpoint.folder):
+        yield unresolved_base(subject.name, name)
 
 
 def unresolved_base(name: str, recorded: str | None) -> Finding:

@@ -115,7 +115,9 @@ def untrained(subject: Subject) -> Iterator[Finding]:
     # Embeddings and some initialisations start with A at zero instead.
     idle = sorted({key.stem for key, t in found if values.is_zero(t)}, key=wording.natural_order)
     history = subject.checkpoint.history if idle else None
-    if not idle or (history and history.step == 0):
+    # A warm-up starts with a learning rate of zero.
+    only_warming = history and history.step == 1 and history.latest("learning_rate") == 0
+    if not idle or only_warming or (history and history.step == 0):
         return
     if len(idle) == len(modules):
         yield finding(

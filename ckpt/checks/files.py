@@ -90,14 +90,14 @@ def manifest_sizes(subject: Subject) -> Iterator[Finding]:
             absent.append(path)
         elif path.stat().st_size != record.size:
             resized.append(path)
-    if lost := [path for path in absent if is_tensor_file(path)]:
+    if lost := [path for path in absent if filenames.is_payload(path.as_posix())]:
         message = f"{filenames.MANIFEST} lists {wording.some(lost)}, which is not there."
         yield finding("save-incomplete", message, "Copy the folder again, or use an earlier one.")
     yield from changed_files([*resized, *(path for path in absent if path not in lost)])
 
 
 def changed_files(paths: list[Path]) -> Iterator[Finding]:
-    if damaged := [path for path in paths if is_tensor_file(path)]:
+    if damaged := [path for path in paths if filenames.is_payload(path.as_posix())]:
         yield finding(
             "file-corrupt",
             f"{wording.some(damaged)} is not what was written: it differs from the record in "
@@ -110,7 +110,3 @@ def changed_files(paths: list[Path]) -> Iterator[Finding]:
             f"{wording.some(edited)} was edited or removed after {filenames.MANIFEST} was written.",
             "Nothing, if that was meant. Otherwise copy it again.",
         )
-
-
-def is_tensor_file(path: Path) -> bool:
-    return filenames.may_hold_tensors(path.name)

@@ -52,6 +52,11 @@ def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Fin
         subject.checkpoint, name=subject.adapter_name, base_names=tensors, side_files=False
     )
     draft = Draft.of(base.name, base.config, tensors)
+    # Finding its ancestors reads values, so a quick check goes by the shapes of this one alone.
+    held = stages.lineage_of(base) if with_values else None
+    chain = stages.with_ancestors([Given(subject.checkpoint, adapter)], held) if held else []
+    for earlier in chain[:-1]:
+        apply(draft, earlier.adapter)
     applied = apply(draft, adapter)
     merge = wording.command("merge", subject.name, "--base", base.name)
     yield from adapters.holes(adapter, applied.layout)
@@ -72,7 +77,7 @@ def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Fin
     rows = modelconfig.vocabulary_size(draft.config)
     yield from new_tokens(Tokenizer(subject.checkpoint.home), Tokenizer(base.home), rows)
     if with_values:
-        yield from stages.check([Given(subject.checkpoint, adapter)], base, stages.lineage_of(base))
+        yield from stages.check(chain, base, held)
 
 
 def _other_spelling(adapter: Adapter, layout: Layout) -> str | None:

@@ -6,13 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckpt import wording
 from ckpt.checks import contents
 from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, scan, sniff, torchfile, weights
+from ckpt.store import trainers
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.runs import parts_in
+from ckpt.store.runs import has_our_state, parts_in
 
 # What is lost when a resume goes without each part.
 LOSSES = {
@@ -26,7 +28,7 @@ def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
     """As opposed to the top folder of a finished run, which has the log and no state."""
     home = checkpoint.home
     parts = parts_in(home)
-    if parts - {filenames.TRAINER_STATE}:
+    if parts - {filenames.TRAINER_STATE} or trainers.identify(checkpoint) is trainers.OURS:
         return True
     by_trainer = parts or (home / "training_args.bin").exists()
     if by_trainer and "checkpoint" in home.resolve().name.rpartition("-")[0]:
@@ -42,6 +44,9 @@ def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
 def missing_state(subject: Subject) -> Iterator[Finding]:
     home = subject.checkpoint.home
     parts = parts_in(home)
+    if has_our_state(home) or subject.checkpoint.training:
+        yield from _missing_from_ours(subject.checkpoint)
+        return
     if filenames.TRAINER_STATE not in parts:
         yield finding(
             "save-incomplete",
@@ -71,6 +76,16 @@ def missing_state(subject: Subject) -> Iterator[Finding]:
             "uninterrupted run."
         )
         yield finding("resume-rng", message, earlier)
+
+
+def _missing_from_ours(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if checkpoint.manifest is None:
+        message = f"{checkpoint.name} has no {filenames.MANIFEST}, which is written last."
+        yield finding("save-incomplete", message, "Use an earlier checkpoint of the run.")
+    elif not any(name.startswith(f"{filenames.STATE}/") for name in checkpoint.manifest.files):
+        command = wording.command("resume-train", checkpoint.name, "--weights-only")
+        message = f"The optimizer state of {checkpoint.name} was stripped."
+        yield finding("resume-weights-only", message, f"To train on from it: {command}")
 
 
 def state_readable(subject: Subject) -> Iterator[Finding]:

@@ -13,8 +13,9 @@ import numpy as np
 from ckpt import wording
 from ckpt.checks.finding import Finding, finding
 from ckpt.errors import CkptError
-from ckpt.formats import values
+from ckpt.formats import filenames, values
 from ckpt.formats.tensor import LazyTensor, Tensors
+from ckpt.lora import adapter as lora_adapter
 from ckpt.lora.adapter import Adapter
 from ckpt.store import fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
@@ -68,6 +69,31 @@ def lineage_of(base: Checkpoint, plain_tensors: Tensors | None = None) -> Lineag
     )
 
 
+def with_ancestors(given: Sequence[Given], held: Lineage | None) -> list[Given]:
+    """With the earlier stages that a run of ours keeps copies of, where the base lacks them."""
+    supplied = _ids([*(held.adapters if held else ()), *(each.stage for each in given)])
+    complete = []
+    for each in given:
+        kept = sorted((each.checkpoint.home.resolve().parent / filenames.PARENTS).glob("*/"))
+        copies = {
+            copy.manifest.lineage.adapters[-1].id: copy
+            for copy in map(Checkpoint.at, kept if each.checkpoint.training else ())
+            if copy.manifest and copy.manifest.lineage.adapters
+        }
+        for stage in each.ancestry.adapters if each.ancestry else ():
+            if stage.id in copies and not _ids([stage]) & supplied:
+                ancestor = Given(copies[stage.id], lora_adapter.read(copies[stage.id]))
+                if ancestor.adapter.id != stage.id:
+                    message = f"{ancestor.checkpoint.name} is not the stage that was copied there."
+                    raise CkptError(
+                        "file-corrupt", message, f"Name {stage.name} first, or copy it again."
+                    )
+                complete.append(ancestor)
+                supplied |= _ids([stage])
+        complete.append(each)
+    return complete
+
+
 def check(given: Sequence[Given], base: Checkpoint | None, held: Lineage | None) -> list[Finding]:
     """`held` is the lineage of the base. Without a base, the first adapter's ancestry stands."""
     held = held or given[0].ancestry or Lineage()
@@ -112,8 +138,14 @@ def _repeats(
     elif ids & _ids(before.adapters):
         message = f"{name} repeats an adapter that is named before it, which would count twice."
         yield finding("already-merged", message, "Name it once.")
-    elif set(each.stage.continues) & _ids(before.adapters):
-        message = f"{name} is an earlier adapter trained further, which would then count twice."
+    elif set(each.stage.continues) & _ids(before.adapters) or (
+        each.stage.run
+        and any(part.run == each.stage.run for s in before.adapters for part in s.parts())
+    ):
+        message = (
+            f"{name} and a stage before it are one adapter at two points of its training, which "
+            "would count twice."
+        )
         yield finding("adapter-continued", message, "Use the later adapter alone.")
 
 
@@ -186,8 +218,10 @@ def _continued(first: Given, second: Given) -> Iterator[Finding]:
     """A continued adapter keeps its A, and keeps the B that it started from inside the new one."""
     ours = {pair.stem: pair for pair in first.adapter.pairs}
     theirs = {pair.stem: pair for pair in second.adapter.pairs}
-    if second.ancestry and first.stage.id in _ids(second.ancestry.adapters):
-        return
+    if second.checkpoint.training or (
+        second.ancestry and first.stage.id in _ids(second.ancestry.adapters)
+    ):
+        return  # the lineage settles it
     if first.stage.id == second.stage.id or not ours or ours.keys() != theirs.keys():
         return
     if any(

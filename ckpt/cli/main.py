@@ -13,8 +13,10 @@ import click
 from ckpt.cli.diff import diff
 from ckpt.cli.inspect import inspect
 from ckpt.cli.merge import merge
+from ckpt.cli.prune import prune
 from ckpt.cli.recover import recover
 from ckpt.cli.stack import stack
+from ckpt.cli.train import resume_train, train
 from ckpt.cli.validate import validate
 
 
@@ -32,7 +34,7 @@ def cli() -> None:
     """
 
 
-for command in (inspect, validate, diff, merge, stack, recover):
+for command in (inspect, validate, diff, merge, stack, recover, train, resume_train, prune):
     cli.add_command(command)
 
 

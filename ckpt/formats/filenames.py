@@ -10,6 +10,11 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TRAINER_STATE = "trainer_state.json"
+# In a run of our own trainer.
+RUN_CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+PARENTS = "parents"
+STATE = "state"
 
 # A pattern that ends in "/" names a folder, with all that is in it.
 _TRAINING_STATE = """
@@ -56,6 +61,11 @@ def is_adapter_file(relative: str) -> bool:
 
 def may_hold_tensors(relative: str) -> bool:
     return PurePosixPath(relative).suffix in weights.SUFFIXES
+
+
+def is_payload(relative: str) -> bool:
+    """Weights or training state, where a change is damage. People do edit the other files."""
+    return may_hold_tensors(relative) or PurePosixPath(relative).parent.name == STATE
 
 
 def _matches(relative: str, patterns: list[str]) -> bool:

@@ -32,7 +32,7 @@ class LazyTensor:
     shape: tuple[int, ...]
     extents: tuple[Extent, ...] = ()
     # For values that no file holds in row-major order. They are built whole, and briefly cached.
-    build: Callable[[], bytes] | None = None
+    build: Callable[[], bytes | memoryview] | None = None
 
     @property
     def elements(self) -> int:
@@ -86,7 +86,7 @@ Tensors = Mapping[str, LazyTensor]
 
 
 @functools.lru_cache(maxsize=2)
-def _built(build: Callable[[], bytes]) -> bytes:
+def _built(build: Callable[[], bytes | memoryview]) -> bytes | memoryview:
     return build()
 
 

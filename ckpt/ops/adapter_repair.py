@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpt import wording
-from ckpt.checks import models
+from ckpt.checks import models, stages
 from ckpt.checks.stages import Given
 from ckpt.errors import CkptError
 from ckpt.formats import values, weights
@@ -21,6 +21,7 @@ from ckpt.ops.guard import Guard
 from ckpt.ops.report import Report
 from ckpt.store import fingerprint
 from ckpt.store.checkpoint import Checkpoint, holds_lora_inside, standard_weights
+from ckpt.store.manifest import Lineage
 
 # These are mended here, or raised with a better reason if they cannot be.
 _MENDED = ("adapter-config-missing", "adapter-config-mismatch", "tensor-flattened")
@@ -55,6 +56,21 @@ def read_stages(
             guard.report.changed.append(f"Also took the weights in {wording.some(taken)}.")
         given.append(Given(source, repaired))
     return given
+
+
+def complete_stages(
+    given: Sequence[Given], base: Checkpoint | None, held: Lineage | None, guard: Guard
+) -> list[Given]:
+    """With the earlier stages that the base lacks, once they are known to belong on it."""
+    complete = stages.with_ancestors(given, held)
+    for each in (each for each in complete if each not in given):
+        guard.report.changed.append(
+            f"The earlier stage {each.stage.name} comes first, from its copy in "
+            f"{each.checkpoint.name}."
+        )
+    if complete:
+        guard.admit(stages.check(complete, base, held))
+    return complete
 
 
 def _with_usable_weights(source: Checkpoint, report: Report) -> Checkpoint:

@@ -52,7 +52,7 @@ def audit(
     opened = foundation.open_foundation(base, guard)
     draft, untied = opened.draft(), list[str]()
     admitted = [adapter_repair.admit(source, guard, adapter_name) for source in sources]
-    given = adapter_repair.read_stages(admitted, draft, guard, adapter_name)
+    given = opened.stages(admitted, guard, adapter_name)
     for each in (*opened.inside, *given):
         applied = apply(draft, each.adapter)
         untied += applied.untied

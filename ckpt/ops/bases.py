@@ -11,6 +11,10 @@ from ckpt.store.locate import PathLike
 
 
 def recorded_name(checkpoint: Checkpoint) -> str | None:
+    if (training := checkpoint.training) and training.start.name:
+        return locate.after_move(
+            training.start.name, training.folder, checkpoint.home.resolve().parent
+        )
     own = (checkpoint.adapter_config or {}).get("base_model_name_or_path")
     if checkpoint.kind != "adapter":
         own = own or (checkpoint.config or {}).get("_name_or_path")
@@ -26,6 +30,8 @@ def recorded_name(checkpoint: Checkpoint) -> str | None:
 
 def named_by(checkpoint: Checkpoint, *, download: bool) -> Checkpoint | None:
     revision = (checkpoint.adapter_config or {}).get("revision")
+    if checkpoint.training:
+        revision = checkpoint.training.start.revision
     return locate.recorded_base(
         recorded_name(checkpoint),
         checkpoint.folder,

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.checks import contents, finding, models, pairing
+from ckpt.checks import contents, finding, models, pairing, stages
 from ckpt.checks.stages import Given
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
@@ -19,10 +21,11 @@ from ckpt.lora import adapter as lora_adapter
 from ckpt.lora import embedded
 from ckpt.lora.draft import Draft
 from ckpt.lora.embedded import Embedded
-from ckpt.ops import bases
+from ckpt.ops import adapter_repair, bases
 from ckpt.ops.guard import Guard
 from ckpt.store import locate, modelconfig
 from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Lineage
 
 _SWITCH = re.compile(r"use_\w*lora|lora_enabled?|enable_lora")
 _MAX_HOPS = 4  # from a stage to the one before it, in search of the code
@@ -35,6 +38,23 @@ class Foundation:
     config: Json | None
     inside: list[Given] = field(default_factory=list)  # merged before any adapter that is given
     code_folder: Path | None = None
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        """With any LoRA inside it merged."""
+        own = stages.lineage_of(self.checkpoint, self.tensors)
+        return own.then(*(each.stage for each in self.inside))
+
+    def stages(
+        self,
+        sources: Sequence[Checkpoint],
+        guard: Guard,
+        name: str | None,
+        alpha: float | None = None,
+    ) -> list[Given]:
+        """These admitted adapters, and whichever of their ancestors this model lacks."""
+        given = adapter_repair.read_stages(sources, self.draft(), guard, name, alpha)
+        return adapter_repair.complete_stages(given, self.checkpoint, self.lineage, guard)
 
     def draft(self) -> Draft:
         return Draft.of(self.checkpoint.name, self.config, self.tensors)

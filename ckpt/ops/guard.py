@@ -47,6 +47,10 @@ class Guard:
             if each not in self.warnings:
                 self.warnings.append(each)
 
+    def refuse(self, code: str, message: str, fix: str) -> None:
+        """Raise, unless `code` is allowed."""
+        self.admit([finding.finding(code, message, fix, "error")])
+
     def admit_adapter(
         self, checkpoint: Checkpoint, name: str | None = None, also_handled: Collection[str] = ()
     ) -> None:

@@ -183,7 +183,7 @@ def _adapter(subject: Subject) -> AdapterInfo | None:
     if subject.checkpoint.kind != "adapter" and not factors:
         return None
     config = subject.config
-    raw = config.raw if config else {}
+    raw, training = config.raw if config else {}, subject.checkpoint.training
     shapes = [subject.checkpoint.tensors[name].shape for name in factors]
     ranks = {shape[0] for shape in shapes if len(shape) > 1}
     if raw.get("target_parameters") or not ranks:  # the experts' As are stacked
@@ -198,7 +198,7 @@ def _adapter(subject: Subject) -> AdapterInfo | None:
     }
     return AdapterInfo(
         method=config.method if config else "LORA",
-        base=config.base if config else None,
+        base=training.start.name if training else config.base if config else None,
         task_type=config.task_type if config else None,
         ranks=tuple(sorted(rank for rank in ranks if type(rank) is int and rank)),
         alphas=tuple(sorted(alpha for alpha in alphas if isinstance(alpha, int | float))),
@@ -249,6 +249,8 @@ def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]
         return (subject.recover_command,)
     if any(each.severity == "error" for each in findings):
         return ()  # each error has its own next step
+    if (training := subject.checkpoint.training) and not training.is_finished:
+        return (wording.command("resume-train", subject.checkpoint.home.parent),)
     if subject.checkpoint.kind == "adapter" and not codes & {
         "adapter-unsupported",
         "adapter-alters-base",

@@ -128,4 +128,4 @@ def _open_inputs(
         opened = open_foundation(first, guard, origin=origin, adapter_name=adapter_name)
     else:
         opened = open_foundation(bases.required(base, first), guard)
-    return opened, adapter_repair.read_stages(adapters, opened.draft(), guard, adapter_name)
+    return opened, opened.stages(adapters, guard, adapter_name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckpt.checks import adapters, stages
+from ckpt.checks import adapters
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.stages import Given
 from ckpt.engine.measures import Measures
@@ -29,11 +29,7 @@ def plan_model(
     shard_bytes: int,
 ) -> tuple[Plan, Draft]:
     base = foundation.checkpoint
-    lineage = stages.lineage_of(base, foundation.tensors).then(
-        *(e.stage for e in foundation.inside)
-    )
-    if given:
-        guard.admit(stages.check(given, base, lineage))
+    lineage = foundation.lineage
     draft, companions = foundation.draft(), Companions(base)
     for each in foundation.inside:
         apply(draft, each.adapter)

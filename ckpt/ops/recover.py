@@ -91,7 +91,7 @@ def recover(
     elif is_adapter:
         start = bases.required(base, source)
         opened = foundation.open_foundation(start, guard)
-        given = adapter_repair.read_stages([source], opened.draft(), guard, adapter_name, alpha)
+        given = opened.stages([source], guard, adapter_name, alpha)
         plan, _ = model_files.plan_model(opened, given, guard, new_dtype, DEFAULT_SHARD_BYTES)
     else:
         start = bases.given(base, source) if base is not None else None
@@ -151,7 +151,8 @@ def _plan_adapter(
     # What it was trained on is recorded only where that is known, not where it merely fits.
     lineage = given.ancestry or Lineage(Root(name))
     if base is not None:
-        guard.admit(stages.check([given], base, stages.lineage_of(base)))
+        held = stages.lineage_of(base)
+        guard.admit(stages.check(stages.with_ancestors([given], held), base, held))
     plan = adapter_files.plan_copy(repaired, lineage.then(given.stage))
     plan.other_files.update(adapter_files.companions_of(source.home))
     plan.other_files.update({file.name: file for file in source.side_files()})

@@ -65,7 +65,7 @@ def stack(
     draft = foundation.draft_for_checks(start)
     given = adapter_repair.read_stages(sources, draft, guard, adapter_name)
     held = stages.lineage_of(start) if start else None
-    guard.admit(stages.check(given, start, held))
+    given = adapter_repair.complete_stages(given, start, held, guard)
     in_turn = draft.copy() if draft else None
     for each in given:
         if in_turn:
@@ -76,8 +76,8 @@ def stack(
     revision = given[0].adapter.config.raw.get("revision") if base is None else None
     config = {**stacked.config, "base_model_name_or_path": name, "revision": revision}
     plan = adapter_files.plan_files(config, stacked.recipes)
-    for source in sources:  # a later stage's tokenizer holds the earlier changes too
-        plan.other_files = adapter_files.companions_of(source.home, plan.other_files)
+    for each in given:  # a later stage's tokenizer holds the earlier changes too
+        plan.other_files = adapter_files.companions_of(each.checkpoint.home, plan.other_files)
     if not dry_run:
         with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
             executor.execute(plan, staging, devices.Cpu())

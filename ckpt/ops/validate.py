@@ -204,8 +204,10 @@ def _resumability(checkpoint: Checkpoint, findings: list[Finding]) -> Resumabili
         "resume-rng"
     }:  # Trainer loads the optimizer and the scheduler together or not at all
         codes |= {"resume-weights-only", "resume-scheduler"}
-    lost = tuple(loss for code, loss in resuming.LOSSES.items() if code in codes)
     command = trainer.resume_command(checkpoint.home) if trainer else None
+    if trainer is trainers.OURS and codes:  # whose schedule follows from the manifest
+        codes, command = {"resume-weights-only", "resume-rng"}, f"{command} --weights-only"
+    lost = tuple(loss for code, loss in resuming.LOSSES.items() if code in codes)
     return Resumability(verdict, str(checkpoint.home), lost, name, command)
 
 

@@ -94,6 +94,16 @@ class Staging:
                 while block := source.read(_WRITEBACK_BYTES):
                     writer.write(block)
 
+    def adopt(self, folder: Path) -> None:
+        """Take over the files of a committed folder, such as another rank's share of a save."""
+        recorded = manifest.read(folder)
+        assert recorded is not None
+        for name, record in recorded.files.items():
+            disk.make_folder((self.path / name).parent)
+            disk.rename(folder / name, self.path / name)
+            self.files[name] = record
+        disk.remove(folder)
+
     def commit(self, description: Manifest) -> None:
         folders = {self.path / parent for name in self.files for parent in Path(name).parents}
         self.sync()  # a manifest on the disk vouches for the files that it lists
@@ -157,8 +167,7 @@ def check_target(target: Path, *, force: bool, inputs: Iterable[Path] = ()) -> N
     if not force:
         fix = "Add --force to replace it, or choose another folder with -o."
         raise CkptError("output-exists", f"{target} already exists.", fix)
-    present = {file.relative_to(real).as_posix() for file in real.rglob("*") if not file.is_dir()}
-    if added := sorted(present - {filenames.MANIFEST, *ours.files}):
+    if added := added_files(real, ours):
         message = f"{target} also holds {wording.some(added)}, which --force would delete."
         raise CkptError(
             "output-exists", message, "Move that out, or choose another folder with -o."
@@ -173,6 +182,43 @@ def clear_leftovers(target: Path) -> None:
         with contextlib.closing(disk.Lock(path)) as lock:
             if lock.held:
                 disk.remove(path)
+
+
+def clear_all_leftovers(folder: Path) -> None:
+    """For whoever holds the lock on the run in `folder`, and so knows that no trainer is alive."""
+    for aside in folder.glob(f".*{_REPLACED}*"):
+        _settle_replaced(aside, folder / aside.name[1:].rpartition(_REPLACED)[0])
+    for path in folder.glob(".*.ckpt-*"):
+        with contextlib.closing(disk.Lock(path)) as lock:
+            if not lock.busy:  # as it is while `ckpt merge` writes into the run folder
+                disk.remove(path)
+
+
+def discard(path: Path) -> None:
+    """Hide it first, so that a kill cannot leave half of a checkpoint under its name."""
+    hidden = path.with_name(f".{path.name}.ckpt-removing-{secrets.token_hex(4)}")
+    disk.rename(path, hidden)
+    disk.sync_folder(path.parent)
+    disk.remove(hidden)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    new = path.with_name(f".{path.name}{_WRITING}{secrets.token_hex(4)}")
+    descriptor = disk.create(new)
+    try:
+        disk.write(descriptor, memoryview(content))
+    finally:
+        _sync_and_close(descriptor)
+    disk.rename(new, path)
+    disk.sync_folder(path.parent)
+
+
+def added_files(folder: Path, recorded: Manifest) -> list[str]:
+    """What somebody else has put into a folder that we wrote."""
+    present = {
+        file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir()
+    }
+    return sorted(present - {filenames.MANIFEST, *recorded.files})
 
 
 def write_failure(target: Path, error: OSError) -> CkptError:

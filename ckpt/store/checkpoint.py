@@ -15,6 +15,7 @@ from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.store import manifest
 from ckpt.store.history import History
+from ckpt.store.manifest import Training
 
 Kind = Literal["model", "adapter", "weights", "empty"]
 
@@ -57,6 +58,11 @@ class Checkpoint:
     @cached_property
     def manifest(self) -> manifest.Manifest | None:
         return manifest.read(self.folder)
+
+    @property
+    def training(self) -> Training | None:
+        """For a checkpoint of our own trainer."""
+        return self.manifest.training if self.manifest else None
 
     @cached_property
     def history(self) -> History | None:

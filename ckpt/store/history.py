@@ -1,13 +1,17 @@
-"""How far a run has come, from transformers' `trainer_state.json`."""
+"""How far a run has come, from transformers' `trainer_state.json` or from our own records."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
+from ckpt.store import manifest
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,12 @@ class History:
     def read(cls, folder: Path) -> History | None:
         state = jsonfile.read_optional(folder / filenames.TRAINER_STATE)
         if state is None:
-            return None
+            recorded = manifest.read(folder)
+            return (
+                cls._of_our_run(folder, recorded.training)
+                if recorded and recorded.training
+                else None
+            )
         entries, best = state.get("log_history"), state.get("best_model_checkpoint")
         return cls(
             _whole(state.get("global_step")),
@@ -29,6 +38,15 @@ class History:
             tuple(e for e in entries if isinstance(e, dict)) if isinstance(entries, list) else (),
             PureWindowsPath(best).name if isinstance(best, str) else None,
         )
+
+    @classmethod
+    def _of_our_run(cls, folder: Path, training: manifest.Training) -> History:
+        run = folder.resolve().parent
+        log = [entry for entry in read_metrics(run) if entry["step"] < training.step]
+        log.append({"step": training.step, **training.metrics})
+        evaluated = [(e["eval_loss"], f"checkpoint-{e['step']}") for e in log if "eval_loss" in e]
+        best = min((each for each in evaluated if (run / each[1]).is_dir()), default=(None, None))
+        return cls(training.step, training.total_steps, tuple(log), best[1])
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         """(step, value) in the order logged."""
@@ -41,6 +59,16 @@ class History:
     def latest(self, metric: str) -> float | None:
         series = self.series(metric)
         return series[-1][1] if series else None
+
+
+def read_metrics(run: Path) -> Iterator[Json]:
+    """A kill can cut the last line short, and a power loss can leave any bytes."""
+    path = run / filenames.METRICS
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with contextlib.suppress(ValueError):
+            entry = json.loads(line)
+            if isinstance(entry, dict) and _whole(entry.get("step")) is not None:
+                yield entry
 
 
 def _whole(value: Any) -> int | None:

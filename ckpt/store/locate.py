@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, hub, weights
 from ckpt.store.checkpoint import Checkpoint, standard_weights
-from ckpt.store.runs import Run, named_adapters, open_folder
+from ckpt.store.runs import Run, is_ours, named_adapters, open_folder
 
 PathLike = str | os.PathLike[str]
 
@@ -67,6 +68,31 @@ def checkpoint(
     return chosen
 
 
+def run_folder(spec: PathLike | None, verb: str) -> Path:
+    """The run at `spec`, or the only one below it. It need not have a checkpoint yet."""
+    folder = Path("." if spec is None else spec).expanduser()
+    if not folder.is_dir():
+        raise CkptError("not-found", f"{folder} is not a folder.", "Give the run's output_dir.")
+    if is_ours(folder) or Run.at(folder):
+        return folder
+    found = [each.folder for each in _below(folder, None, _SEARCH_DEPTH) if isinstance(each, Run)]
+    found = [each for each in found if is_ours(each)] or found
+    if len(found) > 1:
+        commands = "".join(f"\n  {wording.command(verb, each)}" for each in found[:20])
+        raise CkptError(
+            "ambiguous",
+            f"There are {len(found)} runs below {folder.resolve()}.",
+            f"Name one:{commands}",
+        )
+    if not found:
+        raise CkptError(
+            "not-found",
+            f"There is no run in or below {folder.resolve()}.",
+            "Give the run's output_dir.",
+        )
+    return found[0]
+
+
 def recorded_base(
     recorded: str | None, near: Path, *, revision: str | None = None, download: bool = True
 ) -> Checkpoint | None:
@@ -96,6 +122,17 @@ def local_base(recorded: str, near: Path) -> Path | None:
     except (OSError, ValueError):  # not a possible path on this system
         return None
     return next((f for f in folders if standard_weights(f, weights.MODEL_FILES)), None)
+
+
+def after_move(name: str, old_run: str, run: Path) -> str:
+    """An input that is gone from its absolute path may have moved together with the run."""
+    if not Path(name).is_absolute() or Path(name).exists():
+        return name
+    with contextlib.suppress(ValueError):  # on another drive
+        moved = Path(os.path.normpath(run.resolve() / os.path.relpath(name, old_run)))
+        if moved.exists():
+            return str(moved)
+    return name
 
 
 def is_findable(recorded: str | None, near: Path) -> bool:
@@ -158,7 +195,10 @@ def _in_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | None:
 
 def _below(folder: Path, adapter: str | None, depth: int) -> Iterator[Checkpoint | Run]:
     for child in sorted(folder.iterdir()) if depth else ():
-        skipped = filenames.is_hidden(child.name) or child.name in _NEVER_SEARCHED
+        skipped = filenames.is_hidden(child.name) or child.name in (
+            *_NEVER_SEARCHED,
+            filenames.PARENTS,
+        )
         if skipped or not child.is_dir() or not os.access(child, os.R_OK | os.X_OK):
             continue
         if found := _in_folder(child, adapter):

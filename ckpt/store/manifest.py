@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -34,6 +33,7 @@ class Stage:
     step: int | None = None
     continues: tuple[str, ...] = ()  # the ids of earlier states of this same adapter
     members: tuple[Stage, ...] = ()  # of a stack
+    run: str | None = None  # the id of the run of ours that trained it
 
     def parts(self) -> list[Stage]:
         """The trained adapters that this stands for."""
@@ -61,11 +61,36 @@ class Lineage:
 
 
 @dataclass(frozen=True)
+class Training:
+    """Where a checkpoint of our own trainer stands in its run."""
+
+    run: str
+    step: int
+    total_steps: int
+    samples: int  # the cursor: how many have been trained on, over all epochs
+    total_samples: int
+    warmup_samples: int
+    tokens: int
+    world_size: int
+    threads: int  # a CPU's sums depend on how many threads share them
+    start: Root  # the model that was loaded, before any earlier stages were merged into it
+    data: str  # a hash of the tokenized training samples
+    folder: str  # where the run was, to find its inputs again if all of them move together
+    config: Json
+    metrics: dict[str, float]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.samples >= self.total_samples
+
+
+@dataclass(frozen=True)
 class Manifest:
     kind: str
     lineage: Lineage = Lineage()
     files: dict[str, FileRecord] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    training: Training | None = None
 
     def encode(self) -> bytes:
         body = {"format": FORMAT, "hash_algorithm": HASH_ALGORITHM, **asdict(self)}
@@ -115,12 +140,19 @@ def _decode(body: Json) -> Manifest:
     files = {name: FileRecord(int(f["size"]), str(f["hash"])) for name, f in body["files"].items()}
     if not all(map(weights.stays_inside, files)):
         raise ValueError("a file outside the folder")
-    base = body["lineage"]["base"]
-    root = Root(base["name"], base["revision"], base["fingerprint"])
-    lineage = Lineage(root, tuple(map(_decode_stage, body["lineage"]["adapters"])))
-    return Manifest(body["kind"], lineage, files, body["versions"])
+    stages = tuple(map(_decode_stage, body["lineage"]["adapters"]))
+    lineage = Lineage(_decode_root(body["lineage"]["base"]), stages)
+    training = None
+    if recorded := body.get("training"):
+        known = {each.name: recorded[each.name] for each in fields(Training)}
+        training = Training(**{**known, "start": _decode_root(recorded["start"])})
+    return Manifest(body["kind"], lineage, files, body["versions"], training)
 
 
-def _decode_stage(entry: dict[str, Any]) -> Stage:
-    members = tuple(map(_decode_stage, entry["members"]))
-    return Stage(entry["id"], entry["name"], entry["step"], tuple(entry["continues"]), members)
+def _decode_root(entry: Json) -> Root:
+    return Root(entry["name"], entry["revision"], entry["fingerprint"])
+
+
+def _decode_stage(entry: Json) -> Stage:
+    members, continues = tuple(map(_decode_stage, entry["members"])), tuple(entry["continues"])
+    return Stage(entry["id"], entry["name"], entry["step"], continues, members, entry["run"])

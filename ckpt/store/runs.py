@@ -13,10 +13,11 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.history import History
 
 _CHECKPOINT = re.compile(r"(?:tmp-)?checkpoint-([0-9]{1,18})")
+RUN_CONFIG_MARK = "# ckpt train"
 
 # What a checkpoint can hold besides weights, and the names that trainers give each part.
 PARTS = {
-    "optimizer state": ("optimizer*", "global_step*"),
+    "optimizer state": ("optimizer*", "global_step*", f"{filenames.STATE}/rank-*"),
     "scheduler state": ("scheduler*", "global_step*"),
     "RNG state": ("rng_state*.pth", "random_states_*.pkl"),
     filenames.TRAINER_STATE: (filenames.TRAINER_STATE,),
@@ -32,8 +33,13 @@ class Save:
     @cached_property
     def is_whole(self) -> bool:
         try:
-            _ = self.checkpoint.history  # which raises if the JSON was cut off
-            return not self.lacks and bool(self.checkpoint.tensors)
+            if self.checkpoint.training is None:
+                _ = self.checkpoint.history  # which raises if the JSON was cut off
+            return (
+                not self.lacks
+                and _has_listed_sizes(self.checkpoint)
+                and bool(self.checkpoint.tensors)
+            )
         except CkptError:
             return False
 
@@ -53,6 +59,17 @@ class Run:
         )
         if not numbered:
             return None
+        if any(has_our_state(child) for _, child in numbered) or is_ours(folder):
+            # The manifest is written last, and says what else belongs.
+            ours = [
+                Save(
+                    step,
+                    Checkpoint.at(child),
+                    (filenames.MANIFEST,) * (not (child / filenames.MANIFEST).exists()),
+                )
+                for step, child in numbered
+            ]
+            return cls(folder, None, tuple(ours))
         parts = [parts_in(child) for _, child in numbered]
         # People delete the state of old checkpoints, so only older siblings set the standard.
         # Trainer writes its JSON last, so any sibling does for that.
@@ -102,6 +119,10 @@ class Run:
         elif newest is not None:
             chosen = newest.checkpoint
             notes = [f"Using {chosen.name}, the newest whole checkpoint of the run."]
+            if (training := chosen.training) and not training.is_finished:
+                notes.append(
+                    f"The run has only reached step {training.step:,} of {training.total_steps:,}."
+                )
             notes += [
                 f"Skipped {save.checkpoint.name}, which is not whole."
                 for save in self.saves
@@ -113,6 +134,30 @@ class Run:
         if best and best != chosen.home.name and (self.folder / best).is_dir():
             notes.append(f"The run's best checkpoint is {self.folder / best}.")
         return replace(chosen, notes=(*notes, *chosen.notes))
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether our own trainer has started a run there."""
+    config = folder / filenames.RUN_CONFIG
+    return config.is_file() and config.read_bytes().lstrip(b"\xef\xbb\xbf").startswith(
+        RUN_CONFIG_MARK.encode()
+    )
+
+
+def has_our_state(folder: Path) -> bool:
+    return (folder / filenames.STATE / "rank-0.safetensors").exists()
+
+
+def _has_listed_sizes(checkpoint: Checkpoint) -> bool:
+    files = checkpoint.manifest.files if checkpoint.manifest else {}
+    paths = {
+        checkpoint.folder / name: record
+        for name, record in files.items()
+        if filenames.is_payload(name)
+    }
+    return all(
+        path.is_file() and path.stat().st_size == record.size for path, record in paths.items()
+    )
 
 
 def parts_in(folder: Path) -> set[str]:

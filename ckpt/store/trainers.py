@@ -41,11 +41,14 @@ _PTUNING = Trainer(
 _GLM4 = Trainer(
     "GLM-4 finetune_demo (probably)", "python finetune.py DATA MODEL CONFIG.yaml {step}"
 )
+OURS = Trainer("ckpt", "ckpt resume-train {shell}")
 _TRANSFORMERS = Trainer("transformers Trainer", "trainer.train(resume_from_checkpoint={python})")
 
 
 def identify(checkpoint: Checkpoint) -> Trainer | None:
     home = checkpoint.home
+    if _read(checkpoint.folder / filenames.MANIFEST).get("training"):
+        return OURS
     folders = [home, home.parent] if "checkpoint" in home.name else [home]
     config, adapter = (
         _read(checkpoint.folder / filenames.CONFIG),

@@ -1,0 +1,129 @@
+"""Real processes over gloo."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+
+import ckpt
+import ckpt_trainer
+from ckpt.store.training_state import KINDS, SavedState
+from fixtures import tiny
+from fixtures.training import everything_in, losses
+
+NO_DROPOUT = {"lora": {"r": 3, "target_modules": ["q_proj", "v_proj"]}}
+
+
+def weights(result):
+    return tiny.read_tensors(Path(result.checkpoint))
+
+
+def test_three_ranks_resume_bit_for_bit(train, tmp_path):
+    # The last step has one sample, so two ranks have none.
+    changes = {
+        "lora": None,
+        "model_kwargs": {"attention_dropout": 0.1},
+        "max_steps": None,
+        "num_train_epochs": 2.9,
+        "save_steps": 2,
+    }
+    whole = train("whole", nproc=3, **changes)
+    split = shutil.copytree(whole.output_dir, tmp_path / "split")
+    resumed = ckpt_trainer.resume(split / "checkpoint-2", nproc=3)
+    assert (resumed.samples, len(list(split.glob("checkpoint-6/state/rank-*")))) == (61, 3)
+    assert everything_in(resumed.checkpoint) == everything_in(whole.checkpoint)
+    assert ckpt.validate(split).findings == ()
+
+
+def test_one_update_however_the_step_is_shared_out(train, settings, tmp_path):
+    one = train("1x8", per_device_train_batch_size=8, gradient_accumulation_steps=1, **NO_DROPOUT)
+    two = train("2x4", per_device_train_batch_size=4, gradient_accumulation_steps=2, **NO_DROPOUT)
+    config = tmp_path / "config.yaml"
+    config.write_text(yaml.safe_dump({**settings, **NO_DROPOUT}))
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    done = subprocess.run(
+        [*torchrun, "-m", "ckpt", "train", config],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.count("Finished") == 1, done.stderr
+    run = tmp_path / "run"
+    for other in (weights(two), tiny.read_tensors(run / "checkpoint-9")):
+        torch.testing.assert_close(other, weights(one), atol=2e-5, rtol=0)
+
+    sliced, whole = (SavedState(Path(folder, "checkpoint-9")) for folder in (run, one.output_dir))
+    for name, kind in ((name, kind) for name in whole.shapes for kind in KINDS):
+        got, wanted = (
+            torch.frombuffer(bytearray(s.whole(kind, name).read()), dtype=torch.float32)
+            for s in (sliced, whole)
+        )
+        torch.testing.assert_close(got, wanted, atol=1e-3 * wanted.abs().max().item(), rtol=0)
+
+    alone = ckpt_trainer.resume(run / "checkpoint-3", "gradient_accumulation_steps=4")
+    torch.testing.assert_close(weights(alone), weights(one), atol=2e-5, rtol=0)
+    assert [loss for _, loss in losses(run)] == pytest.approx(
+        [loss for _, loss in losses(one.output_dir)], rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("victim", ["launcher-usr1", "launcher-kill", "rank-kill"])
+def test_no_process_is_left_behind(victim, settings, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(yaml.safe_dump({**settings, "max_steps": 100_000, "save_total_limit": 2}))
+    command = [sys.executable, "-m", "ckpt", "train", config, "--nproc", "2"]
+    launcher = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        while not (
+            any(tmp_path.glob("run/checkpoint-*")) and any(tmp_path.glob("run/.checkpoint-*"))
+        ):
+            assert launcher.poll() is None, launcher.stdout.read()
+            time.sleep(0.002)
+        ranks = launcher.children()
+        target = ranks[1] if victim == "rank-kill" else launcher
+        target.send_signal(signal.SIGUSR1 if victim == "launcher-usr1" else signal.SIGKILL)
+        printed = launcher.communicate(timeout=60)[0]  # which ends once every rank has closed it
+    finally:
+        if launcher.poll() is None:
+            launcher.kill()
+    assert "Traceback" not in printed
+    expected = {
+        "launcher-usr1": (0, "Stopped at step"),
+        "launcher-kill": (-9, ""),
+        "rank-kill": (1, "rank-failed"),
+    }
+    assert launcher.returncode == expected[victim][0]
+    assert expected[victim][1] in printed
+    result = ckpt.validate(tmp_path / "run")
+    assert (result.ok, result.resume.verdict) == (True, "exactly")
+
+
+@pytest.mark.gpu
+def test_a_resume_needs_no_more_gpu_memory_than_the_run(train):
+    peaks = []
+    for resume in (False, True):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        result = (
+            ckpt_trainer.resume(peaks[0][1] + "/checkpoint-3")
+            if resume
+            else train(lora=None, use_cpu=False)
+        )
+        peaks.append((torch.cuda.max_memory_allocated() - held, result.output_dir))
+    assert peaks[1][0] <= peaks[0][0]

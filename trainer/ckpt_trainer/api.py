@@ -1,0 +1,109 @@
+"""`train` and `resume`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckpt import wording
+from ckpt.errors import CkptError, plain_errors
+from ckpt.formats import filenames
+from ckpt.ops.guard import Guard
+from ckpt.store import locate, runs, trainers
+from ckpt.store.locate import PathLike
+from ckpt_trainer import config_file, launch
+from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.job import Job, OnEvent, TrainResult
+
+
+@plain_errors()
+def train(
+    config: PathLike | Mapping[str, Any] | TrainConfig,
+    *overrides: str,
+    resume: bool = False,
+    nproc: int = 1,
+    trust_remote_code: bool = False,
+    allow: Collection[str] = (),
+    on_event: OnEvent | None = None,
+) -> TrainResult:
+    """Train from a YAML file, a mapping or a `TrainConfig`, with `key=value` overrides.
+
+    With `resume`, a run that has started goes on. Under torchrun, every rank calls this.
+    """
+    source, beside = "the config", None
+    if isinstance(config, TrainConfig):
+        config = dict(vars(config))
+    elif not isinstance(config, Mapping):
+        source, beside = os.fspath(config), Path(config).parent
+        config = config_file.read(Path(config))
+        if "lora" in config and config["lora"] is None and not runs.is_ours(beside):
+            message = f"In {source}, `lora:` is empty, which could mean a LoRA or none."
+            raise CkptError(
+                "config-invalid", message, "Write `lora: {}` for the defaults, or remove the line."
+            )
+    built = config_file.anchored(
+        config_file.build(config_file.overridden(config, overrides), source), beside
+    )
+    job = Job(built, resume, trust_remote_code=trust_remote_code, allow=tuple(Guard(allow).allow))
+    return _start(job, nproc, on_event)
+
+
+@plain_errors()
+def resume(
+    run: PathLike | None = None,
+    *overrides: str,
+    weights_only: bool = False,
+    nproc: int = 1,
+    trust_remote_code: bool = False,
+    allow: Collection[str] = (),
+    on_event: OnEvent | None = None,
+) -> TrainResult:
+    """Go on with a run from its newest sound checkpoint, or from the one that `run` names."""
+    named = Path(run).resolve() if run is not None else None
+    in_run = named is not None and named.name.startswith("checkpoint-") and named.is_dir()
+    folder = named.parent if named and in_run else locate.run_folder(run, "resume-train")
+    if not runs.is_ours(folder):
+        raise _not_ours(folder)
+    path = folder / filenames.RUN_CONFIG
+    settings = config_file.overridden(config_file.read(path), overrides)
+    if any(override.startswith("output_dir=") for override in overrides):
+        raise CkptError(
+            "config-invalid", "A resume cannot change output_dir.", "Move the run folder instead."
+        )
+    built = replace(
+        config_file.anchored(config_file.build(settings, str(path))), output_dir=str(folder)
+    )
+    checkpoint = named.name if named and in_run else None
+    job = Job(built, True, checkpoint, weights_only, trust_remote_code, tuple(Guard(allow).allow))
+    return _start(job, nproc, on_event)
+
+
+def _start(job: Job, nproc: int, on_event: OnEvent | None) -> TrainResult:
+    if nproc < 1:
+        raise ValueError("nproc must be at least 1")
+    listener = on_event or (lambda _: None)
+    if nproc > 1:
+        return launch.launch(job, nproc, listener)
+
+    from ckpt_trainer import session  # which imports torch and transformers
+
+    return session.run(job, listener)
+
+
+def _not_ours(folder: Path) -> CkptError:
+    found = runs.Run.at(folder)
+    newest = found.newest_whole if found else None
+    trainer = trainers.identify(newest.checkpoint) if newest else None
+    if newest and trainer and trainer is not trainers.OURS:
+        message = f"{folder} is a run of {trainer.name}, not of ckpt train."
+        return CkptError(
+            "wrong-kind",
+            message,
+            f"Resume it there: {trainer.resume_command(newest.checkpoint.home)}",
+        )
+    command = wording.command("train", "CONFIG.yaml", f"output_dir={folder}", "--resume")
+    message = f"{folder} lacks the {filenames.RUN_CONFIG} that ckpt train writes."
+    return CkptError("not-found", message, f"Give the run's config again: {command}")

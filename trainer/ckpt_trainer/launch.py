@@ -1,0 +1,121 @@
+"""`--nproc N`: one process for each rank on this machine, which live and die together."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.connection
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, cast
+
+from ckpt.engine.devices import Cpu
+from ckpt.errors import CkptError, plain_errors
+from ckpt_trainer import signals
+from ckpt_trainer.job import Event, Job, OnEvent, TrainResult
+
+STORE_VARIABLE = "CKPT_RENDEZVOUS"
+_GRACE_SECONDS = 10  # for the other ranks to say why they fail too, or to finish a save
+
+
+def launch(job: Job, nproc: int, on_event: OnEvent) -> TrainResult:
+    if "RANK" in os.environ:
+        message = "The ranks have been started already, by torchrun or the like."
+        raise CkptError("config-invalid", message, "Leave --nproc out.")
+    workers: dict[Connection, subprocess.Popen[bytes]] = {}
+
+    def forward(number: int) -> None:
+        for process in workers.values():
+            process.send_signal(number)
+
+    with tempfile.TemporaryDirectory() as scratch, signals.handled(forward):
+        try:
+            for rank in range(nproc):
+                connection, process = _start_worker(rank, nproc, Path(scratch, "store"))
+                workers[connection] = process
+                connection.send(job)
+            return _supervise(workers, on_event)
+        finally:
+            for connection, process in workers.items():
+                connection.close()  # on which the worker exits
+                process.kill()
+                process.wait()
+
+
+def _start_worker(rank: int, nproc: int, store: Path) -> tuple[Connection, subprocess.Popen[bytes]]:
+    defaults = {"OMP_NUM_THREADS": str(max(1, Cpu().workers // nproc))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, STORE_VARIABLE: store.as_uri()}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import work; work({theirs.fileno()})"],
+            env={**defaults, **os.environ, **{key: str(value) for key, value in place.items()}},
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # or Ctrl-C would reach it twice: directly, and through us
+        )
+    return Connection(ours.detach()), process
+
+
+def _supervise(
+    workers: dict[Connection, subprocess.Popen[bytes]], on_event: OnEvent
+) -> TrainResult:
+    outcomes: dict[Connection, Any] = {}
+    deadline = None
+    while waiting := [connection for connection in workers if connection not in outcomes]:
+        timeout = None if deadline is None else max(0, deadline - time.monotonic())
+        ready = multiprocessing.connection.wait(waiting, timeout)
+        if not ready:
+            break
+        for connection in cast(list[Connection], ready):
+            try:
+                message = connection.recv()
+            except (EOFError, OSError):
+                rank, status = list(workers).index(connection), workers[connection].wait()
+                cause = (
+                    f"was killed by signal {-status}"
+                    if status < 0
+                    else f"ended with status {status}"
+                )
+                message = CkptError(
+                    "rank-failed", f"Rank {rank} {cause}.", "Go on with `ckpt resume-train`."
+                )
+            if isinstance(message, Event):
+                on_event(message)
+                continue
+            outcomes[connection] = message
+            if isinstance(message, CkptError):
+                deadline = deadline or time.monotonic() + _GRACE_SECONDS
+    errors = [outcome for outcome in outcomes.values() if isinstance(outcome, CkptError)]
+    if errors:  # a rank that only lost touch with another is not the cause
+        raise next((error for error in errors if error.code != "rank-failed"), errors[0])
+    return cast(TrainResult, outcomes[next(iter(workers))])
+
+
+def work(descriptor: int) -> None:
+    """The life of one rank."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the loop handles it: no traceback
+    connection = Connection(descriptor)
+    job = connection.recv()
+
+    def exit_with_the_launcher() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            connection.recv()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_the_launcher, daemon=True).start()
+    from ckpt_trainer import session
+
+    try:
+        with plain_errors():
+            connection.send(session.run(job, connection.send))
+    except CkptError as error:
+        connection.send(error)

@@ -1,0 +1,155 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt.store.manifest import Training
+from ckpt_trainer import schedule, signals
+from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.data import batches, order
+from ckpt_trainer.data.store import Dataset
+from ckpt_trainer.job import Event, OnEvent
+from ckpt_trainer.metrics import MetricsLog
+from ckpt_trainer.ranks import Ranks
+from ckpt_trainer.saver import Saver
+from ckpt_trainer.schedule import Progress
+from ckpt_trainer.strategy import Replicated
+
+
+@dataclass
+class Loop:
+    config: TrainConfig
+    ranks: Ranks
+    strategy: Replicated
+    progress: Progress
+    data: Dataset
+    eval_data: Dataset | None
+    pad_id: int
+    saver: Saver
+    record: Callable[[Progress], Training]
+    log: MetricsLog | None  # on the first rank
+    emit: OnEvent
+    last_saved: Path | None
+
+    def run(self) -> None:
+        config, progress = self.config, self.progress
+        learning_rate = schedule.learning_rate(config, progress)
+        received: list[int] = []
+        started = saved_at = time.monotonic()
+        first_sample = progress.samples
+        with signals.handled(received.append):
+            while not progress.is_finished:
+                self._step(learning_rate(progress.samples))
+
+                now = time.monotonic()
+                overdue = bool(config.save_minutes and now - saved_at > 60 * config.save_minutes)
+                votes = (len(received), overdue, self.saver.has_failed, self.saver.is_done)
+                stop, save, failed, done = self.ranks.sum(*votes)
+                if failed or done == self.ranks.size:
+                    self._finish_save()
+
+                if (
+                    self.eval_data
+                    and not stop
+                    and self._is_due(config.eval_steps or config.save_steps)
+                ):
+                    self._evaluate(self.eval_data)
+                rate = (now - started) / (progress.samples - first_sample)
+                self._report(rate * (progress.total_samples - progress.samples))
+                if stop or save or self._is_due(config.save_steps):
+                    self._finish_save()
+                    self.saver.start(self.record(progress))
+                    saved_at = time.monotonic()
+                if stop:
+                    break
+            self._finish_save()
+
+    def _step(self, learning_rate: float) -> None:
+        config, progress, started = self.config, self.progress, time.perf_counter()
+        seed = config.seed if config.shuffle else None
+        numbers = [
+            order.sample_at(position, self.data.size, seed) for position in progress.next_positions
+        ]
+        # Every target token of the step weighs the same, whichever rank or pass it falls to.
+        tokens, targets = self.data.measure(numbers)
+        own_loss = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        size = config.per_device_train_batch_size
+        for batch in batches.own_batches(self.data, numbers, size, self.pad_id, self.ranks):
+            part = self.strategy.summed_loss(batch) / targets
+            self.strategy.backward(part)
+            own_loss += part.detach()
+        (loss,) = self.ranks.sum(own_loss.item())
+        norm = self.strategy.update(learning_rate) if math.isfinite(loss) else math.nan
+        # Under fp16 the gradient overflows now and then by design, and that update is skipped.
+        if not math.isfinite(loss if config.fp16 else norm):
+            raise self._diverged("gradient" if math.isfinite(loss) else "loss")
+
+        progress.step += 1
+        progress.samples += len(numbers)
+        progress.tokens += tokens
+        progress.metrics = {
+            "loss": loss,
+            **({"grad_norm": norm} if math.isfinite(norm) else {}),
+            "learning_rate": learning_rate,
+            "epoch": progress.samples / self.data.size,
+            "tokens_per_second": tokens / (time.perf_counter() - started),
+        }
+
+    def _evaluate(self, data: Dataset) -> None:
+        size = self.config.per_device_eval_batch_size or self.config.per_device_train_batch_size
+        loss = targets = 0.0
+        self.strategy.model.eval()
+        with torch.no_grad():
+            for batch in batches.own_batches(data, range(data.size), size, self.pad_id, self.ranks):
+                loss += self.strategy.summed_loss(batch).item()
+                targets += batch.is_target.sum().item()
+        self.strategy.model.train()
+        loss, targets = self.ranks.sum(loss, targets)
+        if not math.isfinite(loss):
+            raise self._diverged("evaluation loss")
+        self.progress.metrics["eval_loss"] = loss / targets
+        self._tell(
+            "evaluated", f"Evaluation loss at step {self.progress.step:,}: {loss / targets:.4f}"
+        )
+
+    def _is_due(self, interval: int | None) -> bool:
+        return self.progress.is_finished or bool(interval and self.progress.step % interval == 0)
+
+    def _report(self, seconds_left: float) -> None:
+        progress = self.progress
+        if self.log:
+            self.log.append(progress.step, progress.metrics)
+        metrics = {**progress.metrics, "seconds_left": seconds_left}
+        is_logged = self._is_due(self.config.logging_steps)
+        self.emit(Event("step", "", progress.step, progress.total_steps, metrics, is_logged))
+
+    def _finish_save(self) -> None:
+        if saved := self.saver.finish():
+            self.last_saved = saved
+            self._tell("saved", f"Saved {saved}")
+
+    def _tell(self, kind: Literal["evaluated", "saved"], message: str) -> None:
+        self.emit(Event(kind, message, self.progress.step, self.progress.total_steps))
+
+    def _diverged(self, what: str) -> CkptError:
+        self._finish_save()
+        lower = f"learning_rate={self.config.peak_learning_rate / 3:.2g}"
+        command = wording.command("resume-train", self.config.output_dir, lower)
+        intact = f"{self.last_saved} is intact" if self.last_saved else "it has no checkpoint yet"
+        return CkptError(
+            "loss-nonfinite",
+            f"The {what} is not finite after step {self.progress.step:,}. The run stops without "
+            f"saving, and {intact}.",
+            f"Try a lower learning rate{', or bf16 for fp16' if self.config.fp16 else ''}: "
+            f"{command}",
+        )

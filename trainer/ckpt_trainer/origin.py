@@ -1,0 +1,130 @@
+"""What a run starts from: the model, and pinned copies of the earlier stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckpt import wording
+from ckpt.checks.stages import Given
+from ckpt.engine import devices, executor
+from ckpt.engine.plan import DEFAULT_SHARD_BYTES
+from ckpt.errors import CkptError
+from ckpt.formats import filenames
+from ckpt.lora import adapter as lora_adapter
+from ckpt.lora import embedded
+from ckpt.ops import adapter_files, adapter_repair, foundation, model_files
+from ckpt.ops.foundation import Foundation
+from ckpt.ops.guard import Guard
+from ckpt.store import atomic, disk, fingerprint, locate
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Lineage, Root, Stage
+from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.job import Note
+
+CONTINUED = "continued"
+MERGED = ".start.ckpt-merged"  # the model with its earlier stages, for as long as it takes to load
+
+
+@dataclass(frozen=True)
+class Origin:
+    start: Root
+    lineage: Lineage  # of the model that the new weights go on
+    model: str  # what every rank loads: a folder, or a Hub id with its commit
+    continued: Stage | None = None
+
+    @property
+    def has_stages(self) -> bool:
+        return self.model.endswith(MERGED)
+
+
+def prepare(
+    config: TrainConfig, run: Path, recorded: Root | None, is_new: bool, guard: Guard, note: Note
+) -> Origin:
+    """`recorded` is the model that the run has been trained on so far."""
+    name = config.model_name_or_path
+    if recorded and recorded.revision and name == recorded.name:
+        name = f"{name}@{recorded.revision}"
+    opened = _open(locate.checkpoint(name, "train"), guard)
+    base = opened.checkpoint
+    start = Root(base.lasting_name, base.revision, fingerprint.take(opened.tensors))
+    if recorded and fingerprint.compare(recorded.fingerprint, start.fingerprint) == "different":
+        message = f"{base.name} does not hold the weights that the run was trained on."
+        guard.refuse("base-mismatch", message, "Give that model with model_name_or_path=...")
+
+    parents = run / filenames.PARENTS
+    if is_new:
+        _pin(config, opened, parents, guard, note)
+    copies = [Checkpoint.at(folder) for folder in sorted(parents.glob("*/"))]
+    for copy in copies:
+        Guard(["adapter-untrained", "adapter-alters-base"]).admit_adapter(copy)
+    pinned = [Given(copy, lora_adapter.read(copy)) for copy in copies]
+    continued = (
+        pinned.pop().stage if pinned and pinned[-1].checkpoint.folder.name == CONTINUED else None
+    )
+    if len(pinned) < len(config.after) - len(opened.lineage.adapters) or bool(continued) != bool(
+        config.continue_from
+    ):
+        message = f"{parents} no longer holds the stages that the run was trained on."
+        raise CkptError("stage-missing", message, "Copy that folder together with the run.")
+
+    model = f"{start.name}@{start.revision}" if start.revision else str(base.folder.resolve())
+    if pinned:
+        note(
+            f"Merging the earlier stages into the model: {', '.join(e.stage.name for e in pinned)}."
+        )
+        plan, _ = model_files.plan_model(opened, pinned, guard, None, DEFAULT_SHARD_BYTES)
+        with atomic.staged(run / MERGED, size_bytes=plan.size_bytes) as staging:
+            executor.execute(plan, staging, devices.Cpu())
+            staging.commit(plan.manifest)
+        model = str(staging.target)
+    return Origin(start, opened.lineage.then(*(each.stage for each in pinned)), model, continued)
+
+
+def _open(base: Checkpoint, guard: Guard) -> Foundation:
+    if base.kind == "adapter":
+        raise CkptError(
+            "wrong-kind",
+            f"model_name_or_path is {base.name}, which is an adapter.",
+            "Name its base there, and the adapter in `after` for a new stage, or in "
+            "`continue_from` to train it further.",
+        )
+    if embedded.has_lora(base):
+        raise CkptError(
+            "lora-embedded",
+            f"{base.name} has a LoRA inside. Wrapping it again would lose that LoRA, and give a "
+            "checkpoint that does not load.",
+            f"Merge it first, and train on the result: {wording.command('merge', base.name)}",
+        )
+    opened = foundation.open_foundation(base, guard)
+    if (base.folder / filenames.ADAPTER_CONFIG).exists():
+        message = f"{base.name} also holds adapter files, which transformers would load on top."
+        raise CkptError("adapter-beside-model", message, "Move them to a folder of their own.")
+    if opened.tensors.keys() != base.tensors.keys():
+        message = f"The names in {base.name} hold wrappers, so transformers would not load them."
+        raise CkptError("key-wrapper", message, wording.command("recover", base.name))
+    return opened
+
+
+def _pin(config: TrainConfig, opened: Foundation, parents: Path, guard: Guard, note: Note) -> None:
+    """Copies, so that pruning or moving an earlier run breaks nothing."""
+    specs = [*config.after, *filter(None, [config.continue_from])]
+    sources = [locate.checkpoint(spec, "train", prefer_adapter=True) for spec in specs]
+    for text in (text for source in sources for text in source.notes):
+        note(text)
+    given = opened.stages(
+        [adapter_repair.admit(source, guard, None) for source in sources], guard, None
+    )
+    lineage = opened.lineage
+    for number, each in enumerate(given, 1):
+        is_continued = config.continue_from and each is given[-1]
+        lineage = lineage.then(each.stage)
+        unnamed = replace(
+            each.adapter.config, raw={**each.adapter.config.raw, "base_model_name_or_path": None}
+        )
+        plan = adapter_files.plan_copy(replace(each.adapter, config=unnamed), lineage)
+        plan.other_files.update(adapter_files.companions_of(each.checkpoint.home))
+        with atomic.staged(parents / (CONTINUED if is_continued else f"{number:03}")) as staging:
+            executor.execute(plan, staging, devices.Cpu())
+            staging.commit(plan.manifest)
+        disk.sync_folder(parents.parent)

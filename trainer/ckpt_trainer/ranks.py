@@ -1,0 +1,104 @@
+"""The processes of a run, and the few things that they must agree on. One is the simplest case."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ckpt.errors import CkptError, plain_errors
+from ckpt_trainer.launch import STORE_VARIABLE
+
+Value = TypeVar("Value")
+_PATIENCE = datetime.timedelta(hours=6)  # the first rank tokenizes while the others wait
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, *numbers: float) -> list[float]:
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        self.sum_in_place(totals)
+        return totals.tolist()
+
+    def sum_in_place(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            with _connected():
+                dist.all_reduce(tensor)
+
+    def copy_from_first(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            with _connected():
+                dist.broadcast(tensor, 0)
+
+    def on_all(self, work: Callable[[], Value]) -> Value:
+        """If it fails on any rank, it fails on all of them, so that none is left waiting."""
+        result, error = _attempt(work)
+        for each in self._gather(error):
+            if each is not None:
+                raise error or each
+        return result  # type: ignore[return-value]
+
+    def on_first(self, work: Callable[[], Value]) -> Value:
+        """Every rank gets the first one's result, or its error."""
+        result = self.on_all(lambda: work() if self.is_first else None)
+        return self._gather(result)[0]  # type: ignore[no-any-return]
+
+    def _gather(self, value: object) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            with _connected():
+                dist.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def join(use_cpu: bool) -> Iterator[Ranks]:
+    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    device = torch.device("cpu")
+    if torch.cuda.is_available() and not use_cpu:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if device.index >= torch.cuda.device_count():
+            message = f"Rank {rank} has no GPU of its own: torch sees {torch.cuda.device_count()}."
+            raise CkptError("device-unavailable", message, "Start fewer ranks, or set use_cpu.")
+        torch.cuda.set_device(device)  # before anything is allocated, so that GPU 0 is left alone
+    starts_group = size > 1 and not dist.is_initialized()
+    if starts_group:
+        backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+        store = os.environ.get(STORE_VARIABLE, "env://")
+        dist.init_process_group(backend, store, _PATIENCE, world_size=size, rank=rank)
+    try:
+        yield Ranks(rank, size, device)
+    finally:
+        if starts_group:
+            dist.destroy_process_group()
+
+
+def _attempt(work: Callable[[], Value]) -> tuple[Value | None, CkptError | None]:
+    try:
+        with plain_errors():
+            return work(), None
+    except CkptError as error:
+        return None, error
+
+
+@contextlib.contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        message = f"The connection to another rank was lost ({str(error).splitlines()[0][:200]})."
+        raise CkptError("rank-failed", message, "Go on with `ckpt resume-train`.") from error

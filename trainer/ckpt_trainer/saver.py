@@ -1,0 +1,219 @@
+"""Saving in the background, from a snapshot, in one commit for all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ckpt import wording
+from ckpt.engine import devices, executor
+from ckpt.engine.plan import Plan
+from ckpt.errors import CkptError
+from ckpt.formats import dtypes, values
+from ckpt.lora import adapter as lora_adapter
+from ckpt.lora.updates import Recipe
+from ckpt.store import atomic, manifest, retention, training_state
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Lineage, Manifest, Stage, Training
+from ckpt.store.runs import Run
+from ckpt.store.training_state import KINDS, Parameter
+from ckpt_trainer import rng, tensors
+from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.loadable import Loadable
+from ckpt_trainer.origin import Origin
+from ckpt_trainer.ranks import Ranks
+from ckpt_trainer.strategy import Replicated
+
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """With the saver's buffers, all that a save reads."""
+
+    training: Training
+    rng: dict[str, torch.Tensor]
+    scalars: dict[str, object]
+    others: dict[str, torch.Tensor]
+
+
+class Saver:
+    """Each rank commits its slices as a hidden folder, and the first adopts those and commits all.
+
+    So ranks signal through the file system, never with a collective on a background thread.
+    """
+
+    def __init__(
+        self,
+        run: Path,
+        config: TrainConfig,
+        strategy: Replicated,
+        loadable: Loadable,
+        origin: Origin,
+        ranks: Ranks,
+    ) -> None:
+        self._run, self._config, self._origin, self._ranks = run, config, origin, ranks
+        self._strategy, self._loadable = strategy, loadable
+        self._index = {
+            name: Parameter(tuple(p.shape), training_state.even_slices(p.numel(), ranks.size))
+            for name, p in strategy.parameters.items()
+        }
+        # Touched now, so that the first save does not wait for the pages.
+        pinned = ranks.device.type == "cuda"
+        self._buffers = {
+            (kind, name): torch.zeros(len(self._kept(kind, name)), pin_memory=pinned)
+            for kind in KINDS
+            for name in self._index
+        }
+        self._versions = manifest.library_versions(["torch", "transformers", "peft"])
+        self._thread = ThreadPoolExecutor(1, "ckpt-save")
+        self._pending: Future[Path] | None = None
+        self._abandoned = threading.Event()
+
+    @property
+    def is_done(self) -> bool:
+        """A save has ended, well or badly, and `finish` has not been told yet."""
+        return self._pending is not None and self._pending.done()
+
+    @property
+    def has_failed(self) -> bool:
+        return (
+            self._pending is not None and self._pending.done() and bool(self._pending.exception())
+        )
+
+    def start(self, training: Training) -> None:
+        assert self._pending is None, "its buffers are still being written"
+        for (kind, name), buffer in self._buffers.items():
+            kept = self._kept(kind, name)
+            buffer.copy_(
+                self._strategy.state(kind, name)[kept.start : kept.stop], non_blocking=True
+            )
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize(self._ranks.device)
+        others = self._loadable.copy_others() if self._ranks.is_first else {}
+        snapshot = _Snapshot(
+            training, rng.capture(self._ranks.device), self._strategy.scalars(), others
+        )
+        self._pending = self._thread.submit(self._write, snapshot)
+
+    def finish(self) -> Path | None:
+        """Wait for the save under way, on all ranks together. If one failed, all of them raise."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return None
+        # The first rank would wait forever for a share that failed, so the others report first.
+        self._ranks.on_all(lambda: None if self._ranks.is_first else pending.result())
+        return self._ranks.on_first(pending.result)
+
+    def close(self) -> None:
+        """A save that has all of its shares still gets committed."""
+        self._abandoned.set()
+        self._thread.shutdown()
+
+    def _kept(self, kind: str, name: str) -> range:
+        """What this rank copies: its slice, or whole weights for the loadable files."""
+        own = self._index[name].slices[self._ranks.rank]
+        if kind == "master" and self._ranks.is_first:
+            return range(math.prod(self._index[name].shape))
+        return range(own.start, own.start + own.length)
+
+    def _write(self, snapshot: _Snapshot) -> Path:
+        step, rank = snapshot.training.step, self._ranks.rank
+        state = {f"rng/{name}": tensor for name, tensor in snapshot.rng.items()}
+        for (kind, name), buffer in self._buffers.items():
+            if buffer.numel() and not values.is_finite(
+                buffer.view(torch.uint8).numpy().data, dtypes.F32
+            ):
+                message = (
+                    f"At step {step}, the {kind} of {name} is not finite, so it was not saved."
+                )
+                raise CkptError("loss-nonfinite", message, "Resume with a lower learning_rate.")
+            state[f"{kind}/{name}"] = buffer[: self._index[name].slices[rank].length]
+        plan = Plan(Manifest("share"))
+        plan.add_weights(
+            training_state.rank_stem(rank),
+            {n: Recipe.copy_of(tensors.lazy(t)) for n, t in state.items()},
+        )
+        target = self._share(step, rank)
+        if self._ranks.is_first:
+            target = self._run / f"checkpoint-{step}"
+            masters = {name: self._buffers["master", name] for name in self._index}
+            self._loadable.add_to(plan, masters, snapshot.others)
+            plan.other_files[training_state.INDEX] = training_state.encode_index(
+                self._index, snapshot.scalars
+            )
+        with atomic.staged(target, size_bytes=plan.size_bytes) as staging:
+            executor.execute(plan, staging, devices.Cpu())
+            for other in range(1, self._ranks.size) if self._ranks.is_first else ():
+                staging.adopt(self._await_share(step, other))
+            staging.commit(
+                self._describe(staging.path, snapshot.training)
+                if self._ranks.is_first
+                else plan.manifest
+            )
+        if self._ranks.is_first and self._config.save_total_limit:
+            self._retire(self._config.save_total_limit)
+        return target
+
+    def _share(self, step: int, rank: int) -> Path:
+        return self._run / f".checkpoint-{step}.ckpt-share-{rank}"
+
+    def _await_share(self, step: int, rank: int) -> Path:
+        share = self._share(step, rank)
+        while True:
+            gives_up = self._abandoned.is_set()
+            # Where a rename is not atomic, the files can arrive one by one.
+            with contextlib.suppress(CkptError, OSError):
+                recorded = manifest.read(share)
+                if recorded and all(
+                    (share / n).stat().st_size == r.size for n, r in recorded.files.items()
+                ):
+                    return share
+            if gives_up:
+                raise CkptError(
+                    "rank-failed", f"Rank {rank} did not save step {step}.", "Resume the run."
+                )
+            self._abandoned.wait(_POLL_SECONDS)
+
+    def _describe(self, folder: Path, training: Training) -> Manifest:
+        lineage = self._origin.lineage
+        if not self._config.is_lora:
+            # These weights are a new root: the old fingerprint would vouch for the wrong model.
+            lineage = Lineage(replace(lineage.base, fingerprint=None), lineage.adapters)
+            return Manifest("model", lineage, versions=self._versions, training=training)
+        earlier = self._origin.continued
+        continues = (*earlier.continues, earlier.id) if earlier else ()
+        name = str(self._run.resolve() / f"checkpoint-{training.step}")
+        stage = Stage(
+            _adapter_id(folder, training), name, training.step, continues, run=training.run
+        )
+        return Manifest("adapter", lineage.then(stage), versions=self._versions, training=training)
+
+    def _retire(self, keep: int) -> None:
+        run = Run.at(self._run)
+        for old in retention.surplus(retention.own_checkpoints(run), keep) if run else ():
+            try:
+                atomic.discard(old.folder)
+            except OSError as error:
+                message = (
+                    f"{old.name} could not be deleted: {error.strerror}. The new checkpoint is "
+                    "whole."
+                )
+                raise CkptError(
+                    "write-failed", message, wording.command("resume-train", self._run)
+                ) from error
+
+
+def _adapter_id(folder: Path, training: Training) -> str:
+    try:
+        return lora_adapter.read(Checkpoint.at(folder)).id
+    except CkptError as error:
+        if error.code != "adapter-unsupported":
+            raise  # it is not the adapter that it should be, and must not be committed
+        return f"{training.run}-{training.step}"  # a variant that trains, and that we cannot merge

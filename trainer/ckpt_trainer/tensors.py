@@ -1,0 +1,36 @@
+"""Between torch's tensors and the lazy ones that checkpoints are written from and read as."""
+
+from __future__ import annotations
+
+import torch
+
+from ckpt.formats import dtypes, values
+from ckpt.formats.tensor import LazyTensor
+
+_PIECE_ELEMENTS = 1 << 22
+
+
+def lazy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> LazyTensor:
+    """The tensor must not change until it has been written."""
+    stored = dtype or tensor.dtype
+
+    def data() -> memoryview:
+        return tensor.detach().to("cpu", stored).reshape(-1).view(torch.uint8).numpy().data
+
+    return LazyTensor(
+        dtypes.BY_NAME[str(stored).removeprefix("torch.")], tuple(tensor.shape), build=data
+    )
+
+
+def fill(target: torch.Tensor, source: LazyTensor) -> torch.Tensor:
+    """A piece at a time through the CPU, so that the device never holds a second copy."""
+    flat, width = target.detach().view(-1), source.dtype.bits // 8
+    for start, length in values.spans(source.elements, _PIECE_ELEMENTS):
+        piece = torch.empty(length * width, dtype=torch.uint8)
+        source.read_into(piece.numpy().data, start * width)
+        flat[start : start + length] = piece.view(getattr(torch, source.dtype.name))
+    return target
+
+
+def load(source: LazyTensor) -> torch.Tensor:
+    return fill(torch.empty(source.shape, dtype=getattr(torch, source.dtype.name)), source)
