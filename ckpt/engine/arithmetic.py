@@ -77,15 +77,13 @@ class Arithmetic:
                 # A GPU widens and rounds on its own side, so that half as much crosses the bus.
                 stored = before if weights.is_cpu else before.to(weights.device, non_blocking=True)
                 weights.copy_(stored)
-                sampled = measure and start == rows.start
                 for update, step in steps:
-                    if sampled and isinstance(update, u.Round):
-                        measures.rounding += _rounding(weights, update.dtype)
                     _run(step, update.rows, weights, range(start, min(start + tile, rows.stop)))
-                if sampled:
+                if measure and start == rows.start:
                     measures.weight = _squares(stored.float())
                     measures.update = _squares(weights - stored)
-                    measures.rounding += _rounding(weights, recipe.dtype)
+                    # The last rounding only: a later stage was trained on any before it.
+                    measures.rounding = _squares(weights - weights.to(after.dtype))
                 after.copy_(
                     weights if weights.is_cpu else weights.to(after.dtype), non_blocking=True
                 )
@@ -146,10 +144,6 @@ def _assign_tokens(
 ) -> None:
     if inside := [n for n, index in enumerate(indices) if own.start <= index < own.stop]:
         weights[[indices[n] - own.start for n in inside]] = trained[inside]
-
-
-def _rounding(weights: torch.Tensor, dtype: dtypes.DType) -> float:
-    return _squares(weights - weights.to(_torch_dtype(dtype)))
 
 
 def _squares(tensor: torch.Tensor) -> float:

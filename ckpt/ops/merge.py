@@ -81,7 +81,9 @@ def merge(
     base_model = opened.checkpoint
     target = destination.choose(output, sources[-1], "merged", [*sources, base_model], force)
     plan, draft = model_files.plan_model(opened, given, guard, new_dtype, shard_bytes)
+    planned = time.monotonic()
     verifier = Verifier(opened, given, draft, trust_remote_code) if verify else None
+    started += time.monotonic() - planned  # importing transformers is no part of the merge's speed
 
     measures, verification = Measures(), None
     if not dry_run:

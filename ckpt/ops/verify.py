@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
+import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     import torch
 
 _NOISE_MARGIN = 3.0
+_NOISE_DRAWS = 4  # a few sensitive weights dominate, so one draw can come out far too low
 _FP32_NOISE = 1e-4  # relative to the logits: the order of fp32 sums differs between the two
 _WITHOUT = "Merge without --verify."
 
@@ -113,8 +115,12 @@ class Verifier:
         for layer in layers:
             layer.register_forward_hook(lambda module, *_: reached.add(module))
         wanted = _logits(model, inputs)
-        _imitate_rounding(model, layers, self._dtype)
-        noise = _distance(_logits(model, inputs), wanted)
+        _round(model, self._dtype)
+        disturbed = [wanted]
+        for _ in range(_NOISE_DRAWS):
+            _imitate_rounding(layers, self._dtype)
+            disturbed.append(_logits(model, inputs))
+        noise = max(itertools.starmap(_distance, itertools.pairwise(disturbed)))
         tolerance = _NOISE_MARGIN * noise + _FP32_NOISE * _distance(wanted, 0 * wanted)
         effect = _distance(wanted, bare)
         return Verification(_distance(got, wanted), tolerance, effect, len(reached), len(layers))
@@ -204,11 +210,10 @@ def _round(model: Any, dtype: DType) -> None:
         parameter.copy_(parameter.to(getattr(torch, dtype.name)))
 
 
-def _imitate_rounding(model: Any, layers: list[Any], dtype: DType) -> None:
+def _imitate_rounding(layers: list[Any], dtype: DType) -> None:
     """Disturb the adapted weights as much as rounding them does, with no help from our merge."""
     import torch
 
-    _round(model, dtype)
     step = torch.finfo(getattr(torch, dtype.name)).eps
     for layer in layers:
         for parameter in layer.get_base_layer().parameters(recurse=False):

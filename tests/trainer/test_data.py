@@ -89,6 +89,7 @@ FILES = {
     ),
     "clean.csv": table(["prompt", "response"]),
     "excel.csv": "\ufeffsep=;\r\n" + table([" Question", "ANSWER "], ";", "\r\n") + ";\r\n\r\n",
+    "typed.csv": 'prompt, response\n"你好; ""a"", b", "两行\nof text"\n2 + 2, 4\n[red]x, {{ y }}',
     "tabs.tsv": table(["input", "output"], "\t"),
 }
 

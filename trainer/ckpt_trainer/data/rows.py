@@ -100,8 +100,13 @@ def _table(path: Path, file: IO[str]) -> Rows:
     first, header = next(
         ((n, t) for n, t in lines if t.strip(",;\t \n") and t[:4] != "sep="), (0, "")
     )
+    delimiter = max(",;\t|", key=header.count)
+    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # typed as "a, b"
     reader = csv.reader(
-        itertools.chain([header], file), delimiter=max(",;\t|", key=header.count), strict=True
+        itertools.chain([header], file),
+        delimiter=delimiter,
+        skipinitialspace=is_spaced,
+        strict=True,
     )
     line = first
     try:

@@ -74,7 +74,7 @@ def recognise(present: Collection[str], given: Mapping[Any, str]) -> dict[str, s
         example = "`columns: {prompt: NAME, response: NAME}`, or `columns: {text: NAME}`"
         raise BadSample(
             "it has no messages, no prompt with a response, and no text",
-            f"{listed} Name them in the config: {example}.",
+            f"{listed} Name them in the config: {example}. A table must start with its header.",
         )
     extras = ("tools",) if "messages" in parts else ("history",) if "prompt" in parts else ()
     return parts | {name: name for name in extras if name in present}
