@@ -25,7 +25,7 @@ from fixtures import tiny, training
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-SHARED = {"per_device_train_batch_size": 2, "max_steps": 9, "save_steps": 3, "learning_rate": 1e-4}
+SHARED = {"per_device_train_batch_size": 2, "max_steps": 11, "save_steps": 7, "learning_rate": 1e-4}
 LENGTH = 64
 
 
@@ -73,7 +73,7 @@ def their_trainer(
 
 
 def speed(folder: Path, lora: bool, rounds: int) -> None:
-    """Tokens a second from the end of the first step to the end of the last, saves included."""
+    """From the end of the first step: up to the first save, and on to the last step."""
     texts = [
         f"Sample {n}. " + "The quick brown fox jumps over the lazy dog. " * 12 for n in range(32)
     ]
@@ -88,6 +88,7 @@ def speed(folder: Path, lora: bool, rounds: int) -> None:
     }
     config |= {"max_length": LENGTH, "lora": LORA if lora else None}
     rates: dict[str, list[float]] = {"ours": [], "theirs": []}
+    with_save: dict[str, list[float]] = {"ours": [], "theirs": []}
     pauses: dict[str, list[float]] = {"ours": [], "theirs": []}
     for _, who in itertools.product(range(rounds), rates):
         ends: list[float] = []
@@ -114,10 +115,12 @@ def speed(folder: Path, lora: bool, rounds: int) -> None:
                 trainer.train()
             pauses[who].append(statistics.mean(saves))
             del trainer
-        rates[who].append((len(ends) - 1) * 2 * LENGTH / (ends[-1] - ends[0]))
+        for measured, steps in ((rates, SHARED["save_steps"]), (with_save, len(ends))):
+            measured[who].append((steps - 1) * 2 * LENGTH / (ends[steps - 1] - ends[0]))
         shutil.rmtree(folder / "out")
     for label, measured, unit in (
         ("tokens a second", rates, 1),
+        ("the same, with a save in ten steps", with_save, 1),
         ("pause for a save, ms", pauses, 1000),
     ):
         ours, theirs = (statistics.median(values) * unit for values in measured.values())
@@ -179,14 +182,17 @@ def resume_time(folder: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--parts", nargs="+", default=["lora", "full", "resume"])
+    options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(f"{harness.prepare()}\n| | ckpt | Trainer | Ratio |\n|---|---|---|---|")
     with harness.scratch(None) as folder:
-        speed(folder, True, rounds)
-        speed(folder, False, rounds)
-        resume_time(folder, rounds)
+        for part in options.parts:
+            if part == "resume":
+                resume_time(folder, options.rounds)
+            else:
+                speed(folder, part == "lora", options.rounds)
 
 
 if __name__ == "__main__":

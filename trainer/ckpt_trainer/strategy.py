@@ -17,11 +17,10 @@ from ckpt_trainer.ranks import Ranks
 
 _BUCKET_ELEMENTS = 1 << 24
 _STEP_FIX = "If it is too long or too large, lower max_length or per_device_train_batch_size."
-_ALIGNMENT = 16  # elements, for vector instructions
 
 
 class Replicated:
-    """Gradients live in flat buckets that are fixed from the start, and are summed once a step.
+    """Gradients are summed over the ranks once a step, in buckets that are fixed from the start.
 
     torch's DistributedDataParallel regroups its buckets after the first step. That changes the
     order of a sum over three ranks or more, so the first step after a resume would differ.
@@ -37,7 +36,7 @@ class Replicated:
         trained = list(self.parameters.values())
         for parameter in trained:
             ranks.copy_from_first(parameter.data)
-        self._buckets = _bind_gradients(trained)
+        self._buckets = _buckets(trained) if ranks.size > 1 else []
         groups = [
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
@@ -88,24 +87,30 @@ class Replicated:
 
     def update(self, learning_rate: float) -> float:
         """Returns the gradient's norm. If that is not finite, the weights stay as they were."""
-        for bucket in self._buckets:
-            self._ranks.sum_in_place(bucket)
+        gradients = []
+        for parameter in self.parameters.values():
+            if parameter.grad is None:  # unused in this step, or this rank had no batch
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        for bucket in (gradients[part] for part in self._buckets):
+            flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
+            self._ranks.sum_in_place(flat)
+            for gradient, summed in zip(
+                bucket, flat.split([g.numel() for g in bucket]), strict=True
+            ):
+                gradient.copy_(summed.view_as(gradient))
         if self._config.fp16:
-            self._scaler.scale(
-                self._buckets[0][:1]
-            )  # a rank without a batch has scaled nothing yet
+            self._scaler.scale(gradients[0].new_zeros(()))  # its scale exists from its first use
             self._scaler.unscale_(self._optimizer)
-        norm = math.sqrt(sum(torch.dot(bucket, bucket).item() for bucket in self._buckets))
-        limit = self._config.max_grad_norm
+        norm: float = torch.stack(torch._foreach_norm(gradients)).double().norm().item()
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         if math.isfinite(norm):
-            for bucket in self._buckets if 0 < limit < norm else ():
-                bucket.mul_(limit / (norm + 1e-6))
+            if 0 < self._config.max_grad_norm < norm:
+                torch._foreach_mul_(gradients, self._config.max_grad_norm / (norm + 1e-6))
             self._optimizer.step()
         self._scaler.update()
-        for bucket in self._buckets:
-            bucket.zero_()
+        self._optimizer.zero_grad()
         return norm
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -121,17 +126,11 @@ def compute_dtype(config: TrainConfig) -> torch.dtype:
     return torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else torch.float32
 
 
-def _bind_gradients(parameters: list[torch.nn.Parameter]) -> list[torch.Tensor]:
-    groups: list[list[tuple[torch.nn.Parameter, int]]] = []
-    sizes: list[int] = []
-    for parameter in parameters:
-        if not sizes or sizes[-1] >= _BUCKET_ELEMENTS:
-            groups.append([])
-            sizes.append(0)
-        groups[-1].append((parameter, sizes[-1]))
-        sizes[-1] += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
-    buckets = [torch.zeros(size, device=parameters[0].device) for size in sizes]
-    for bucket, group in zip(buckets, groups, strict=True):
-        for parameter, start in group:
-            parameter.grad = bucket[start : start + parameter.numel()].view_as(parameter)
+def _buckets(parameters: list[torch.nn.Parameter]) -> list[slice]:
+    buckets, start, filled = [], 0, 0
+    for end, parameter in enumerate(parameters, 1):
+        filled += parameter.numel()
+        if filled >= _BUCKET_ELEMENTS or end == len(parameters):
+            buckets.append(slice(start, end))
+            start, filled = end, 0
     return buckets
