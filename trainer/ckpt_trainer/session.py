@@ -24,6 +24,7 @@ from ckpt.store.manifest import Training
 from ckpt.store.training_state import KINDS, SavedState
 from ckpt_trainer import (
     config_file,
+    heap,
     loadable,
     model,
     origin,
@@ -91,6 +92,8 @@ def run(job: Job, on_event: OnEvent) -> TrainResult:
 
         inputs = group.on_first(lambda: _prepare_inputs(job, checkpoint, note))
         loop = _set_up(job, inputs, checkpoint, group, stack, emit, note)
+        if group.device.type == "cpu":
+            stack.enter_context(heap.retained())
         loop.run()
         return _result(inputs.config, loop.progress, loop.last_saved, checkpoint)
 

@@ -1,0 +1,27 @@
+"""Keeping freed memory for the next step, as CUDA's allocator does on a GPU."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's mallopt parameters
+
+
+@contextlib.contextmanager
+def retained() -> Iterator[None]:
+    """glibc gives the gradients' pages back after each step, and faulting them in again is slow."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The values that glibc's own tuning reaches in a process that handles large tensors.
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
