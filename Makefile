@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/python -m fixtures.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -19,6 +19,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.validate
+	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.kills
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ckpt.checks.finding import Finding
     from ckpt.errors import CkptError
+    from ckpt.ops.consolidate import ConsolidateResult, consolidate
     from ckpt.ops.diff import Difference, diff
     from ckpt.ops.inspect import Inspection, inspect
     from ckpt.ops.merge import MergeResult, merge
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CkptError",
+    "ConsolidateResult",
     "Difference",
     "Finding",
     "Inspection",
@@ -27,6 +29,7 @@ __all__ = [
     "RecoverResult",
     "StackResult",
     "Validation",
+    "consolidate",
     "diff",
     "inspect",
     "merge",
@@ -42,6 +45,7 @@ _HOMES = {
     "checks.finding": ("Finding",),
     "ops.inspect": ("Inspection", "inspect"),
     "ops.merge": ("MergeResult", "merge"),
+    "ops.consolidate": ("ConsolidateResult", "consolidate"),
     "ops.diff": ("Difference", "diff"),
     "ops.prune": ("PruneResult", "prune"),
     "ops.recover": ("RecoverResult", "recover"),

@@ -32,3 +32,14 @@ def plain_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise unreadable(error) from error
+
+
+_AGAIN = "Download or copy it again, or use an earlier checkpoint."
+
+
+def damaged(path: object, reason: str) -> CkptError:
+    return CkptError("file-corrupt", f"{path} is damaged: {reason}.", _AGAIN)
+
+
+def truncated(path: object, evidence: str) -> CkptError:
+    return CkptError("file-truncated", f"{path} {evidence}: a save or copy stopped early.", _AGAIN)

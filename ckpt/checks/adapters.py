@@ -117,11 +117,7 @@ def base_findable(subject: Subject) -> Iterator[Finding]:
     config = subject.config
     if config is None or config.flag("swift_type"):
         return
-    name, training = config.base, subject.checkpoint.training
-    if training and training.start.name:
-        name = locate.after_move(
-            training.start.name, training.folder, subject.checkpoint.home.resolve().parent
-        )
+    name = locate.start_of_run(subject.checkpoint) or config.base
     if not locate.is_findable(name, subject.checkpoint.folder):
         yield unresolved_base(subject.name, name)
 

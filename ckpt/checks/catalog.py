@@ -171,6 +171,24 @@ FAMILIES: dict[str, dict[str, Code]] = {
             "The config says quantized, and the weights are not.", allowable=True
         ),
     },
+    "ZeRO and DCP shards": {
+        "zero-rank-missing": _error(
+            "A rank's file is absent. After training on several nodes, it is often on another.",
+            "Expected 8 of '*_optim_states.pt'",
+        ),
+        "zero-tag": _warning(
+            "`latest` is absent, or names a folder that is.", "Unable to find 'latest' file"
+        ),
+        "zero-inconsistent": _error(
+            "The rank files come from different steps or runs.", allowable=True
+        ),
+        "zero-frozen-absent": _warning(
+            "Frozen weights were left out. An error when a whole model is asked for without a base."
+        ),
+        "zero-unsupported": _error(
+            "Tensor, pipeline or expert parallelism, or another layout that ckpt does not assemble."
+        ),
+    },
     "Runs": {
         "resume-weights-only": _warning("No optimizer state. Trainer resumes without a word."),
         "resume-scheduler": _warning("No scheduler state."),

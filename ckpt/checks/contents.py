@@ -14,7 +14,7 @@ from ckpt import wording
 from ckpt.checks import files
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
-from ckpt.formats import scan, values, weights
+from ckpt.formats import scan, values
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.lora.keys import Role
 
@@ -26,12 +26,14 @@ _ZERO_TAIL_BYTES = 1 << 16
 def weight_bytes(subject: Subject) -> Iterator[Finding]:
     """One pass over each file, for hashes, CRCs and non-finite values."""
     checkpoint = subject.checkpoint
-    assert checkpoint.weights is not None
     recorded = checkpoint.manifest.files if checkpoint.manifest else {}
     hashes = {checkpoint.folder / name: record for name, record in recorded.items()}
     # A wrong size is already reported.
     hashes = {p: r for p, r in hashes.items() if p.is_file() and p.stat().st_size == r.size}
-    paths = [*weights.files_of(checkpoint.weights), *checkpoint.side_files(), *hashes]
+    whole = (
+        [] if checkpoint.is_sharded else checkpoint.weight_files
+    )  # shard_contents has the others
+    paths = [*whole, *checkpoint.side_files(), *hashes]
     results = scan.scan_all(list(dict.fromkeys(paths)), hashed=hashes.keys())
     yield from files.changed_files([p for p, r in hashes.items() if results[p].hash != r.hash])
     yield from scan_findings(results)
@@ -62,11 +64,21 @@ def scan_findings(results: dict[Path, scan.Scan]) -> Iterator[Finding]:
         )
 
 
+def nonfinite_among(tensors: Tensors, where: Path) -> Iterator[Finding]:
+    """Slow, so it is for naming the tensors once a scan has met such a value."""
+    found = scan.Scan()
+    for name, tensor in tensors.items():
+        for chunk in values.chunks(tensor) if tensor.dtype.is_plain_float else ():
+            if not np.isfinite(chunk).all():
+                found.nonfinite[name] = found.nonfinite.get(name) or bool(np.isnan(chunk).any())
+    yield from scan_findings({where: found})
+
+
 def zero_body(subject: Subject) -> Iterator[Finding]:
     """A download that reserved its space and never filled it. Healthy files cost a few bytes."""
     by_file: dict[Path | None, dict[str, LazyTensor]] = defaultdict(dict)
     for name, tensor in subject.checkpoint.tensors.items():
-        if tensor.elements and tensor.extents:
+        if tensor.elements and tensor.extents and not subject.checkpoint.is_sharded:
             by_file[tensor.extents[0].path][name] = tensor
     for path, tensors in by_file.items():
         if blank := _blank_stretch(tensors):

@@ -11,7 +11,6 @@ from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile, weights
 from ckpt.store import tokenizer
-from ckpt.store.checkpoint import standard_weights
 
 _SETTINGS = (
     filenames.CONFIG,
@@ -65,7 +64,7 @@ def stale_weights(subject: Subject) -> Iterator[Finding]:
 def adapter_beside_model(subject: Subject) -> Iterator[Finding]:
     folder = subject.checkpoint.folder
     has_model = (
-        standard_weights(folder, weights.MODEL_FILES) and (folder / filenames.CONFIG).exists()
+        weights.standard(folder, weights.MODEL_FILES) and (folder / filenames.CONFIG).exists()
     )
     if has_model and (folder / filenames.ADAPTER_CONFIG).exists():
         is_model = subject.is_readable and subject.checkpoint.kind == "model"

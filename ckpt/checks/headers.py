@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ckpt.checks import adapters, files, finding, models, names
+from ckpt.checks import adapters, files, finding, models, names, sharding
 from ckpt.checks.finding import Finding
-from ckpt.checks.subject import Subject
+from ckpt.checks.subject import Check, Subject
 
 _FOLDER = (
     files.weights_readable,
@@ -12,6 +12,7 @@ _FOLDER = (
     files.stale_weights,
     files.adapter_beside_model,
     files.manifest_sizes,
+    sharding.tag,
 )
 _ADAPTER = (
     names.wrappers,
@@ -33,9 +34,14 @@ _MODEL = (
     models.vocabulary_size,
     models.remote_code,
 )
+_SHARDED_ADAPTER = (adapters.structure, adapters.settings, adapters.base_findable)
 
 
 def check(subject: Subject) -> list[Finding]:
     """An unreadable file is one finding: what would follow from it is not reported."""
-    specific = _ADAPTER if subject.checkpoint.kind == "adapter" else _MODEL
-    return finding.run([*_FOLDER, *(specific if subject.is_readable else ())], subject)
+    specific: tuple[Check, ...] = _ADAPTER if subject.checkpoint.kind == "adapter" else _MODEL
+    if subject.checkpoint.is_sharded:  # no loader reads those, so their names may be anything
+        has_config = subject.checkpoint.adapter_config is not None
+        specific = _SHARDED_ADAPTER if has_config else (sharding.frozen_present,)
+    found = finding.run([*_FOLDER, *(specific if subject.is_readable else ())], subject)
+    return sharding.pointing_to_shards(subject.checkpoint, found)

@@ -20,7 +20,7 @@ def check(checkpoint: Checkpoint, *, with_state: bool = True) -> list[Finding]:
         records = {
             checkpoint.folder / name: record
             for name, record in checkpoint.manifest.files.items()
-            if with_state or not name.startswith(f"{filenames.STATE}/")
+            if with_state or not filenames.is_our_state(name)
         }
         results = scan.scan_all([path for path in records if path.is_file()], hashed=records.keys())
         changed = [p for p, r in records.items() if p not in results or results[p].hash != r.hash]

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from ckpt import wording
 from ckpt.checks import layers
-from ckpt.checks.finding import Finding, finding
+from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors
-from ckpt.lora import layout
+from ckpt.lora import adapter, layout
 from ckpt.store import modelconfig, tokenizer
 
 _MATRIX = re.compile(
@@ -48,14 +48,7 @@ def shapes(subject: Subject) -> Iterator[Finding]:
     tensors = subject.checkpoint.tensors
     parameters = {name: t for name, t in tensors.items() if name.endswith(("weight", "bias"))}
     if hollow := [name for name, tensor in parameters.items() if tensor.shape == (0,)]:
-        yield finding(
-            "tensor-zero-size",
-            f"{wording.count(len(hollow), 'tensor')} in {subject.name} hold no values, such as "
-            f"{hollow[0]}: they were saved under ZeRO-3 without gathering. Loading fails with a "
-            "size mismatch.",
-            "The values are only in the run's ZeRO shards (global_step*). Without those, this "
-            "cannot be recovered.",
-        )
+        yield from_error(adapter.hollow(subject.name, hollow))
     flat = [
         name
         for name, tensor in tensors.items()
@@ -92,7 +85,7 @@ def completeness(subject: Subject) -> Iterator[Finding]:
     elif tensors and _is_far_too_small(config, tensors):
         yield partial(subject, f"only {wording.some(tensors)}")
     elif is_uniform(config) and "model.layers" in layers.stacks(tensors):
-        if not is_quantized(tensors) and (absent := _absent_from_uniform(config, tensors)):
+        if not is_quantized(tensors) and (absent := absent_by_name(config, tensors)):
             yield missing(subject, absent)
     elif "auto_map" in config and not is_quantized(tensors):
         inner = [name for name in layers.lone_holes(tensors) if _is_between_layers(name, tensors)]
@@ -187,11 +180,15 @@ def _is_far_too_small(config: Json, tensors: Tensors) -> bool:
     )
 
 
-def _absent_from_uniform(config: Json, tensors: Tensors) -> list[str]:
+def absent_by_name(config: Json, tensors: Tensors) -> list[str]:
+    """Empty where names alone cannot tell."""
     stack, depth = layers.stacks(tensors)["model.layers"], config.get("num_hidden_layers")
-    if type(depth) is not int or depth > 10_000:
+    if not is_uniform(config) or type(depth) is not int or depth > 10_000:
         return []
     each = set().union(*(names for number, names in stack.items() if number < depth))
+    for part in ("self_attn.", "mlp."):  # which a run may have frozen in every layer
+        if not any(name.startswith(part) for name in each):
+            each.add(f"{part}*.weight")
     needed = [f"model.layers.{n}.{name}" for n in range(depth) for name in sorted(each)]
     needed = [name for name in needed if name.endswith(("weight", "bias"))]
     tied = config.get("tie_word_embeddings", config["model_type"] not in _UNTIED_UNLESS_SAID)

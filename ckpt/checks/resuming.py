@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.checks import contents
+from ckpt.checks import contents, shard_contents
 from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, scan, sniff, torchfile, weights
+from ckpt.formats import filenames, scan, shard_folders, sniff, torchfile, weights
 from ckpt.store import trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import has_our_state, parts_in
@@ -28,6 +28,13 @@ def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
     """As opposed to the top folder of a finished run, which has the log and no state."""
     home = checkpoint.home
     parts = parts_in(home)
+    is_our_output = (home / filenames.MANIFEST).exists() and filenames.TRAINER_STATE not in parts
+    if (
+        trainers.identify(checkpoint) is None
+        and (is_our_output or checkpoint.is_sharded)
+        and "checkpoint-" not in home.resolve().name[:11]
+    ):
+        return False  # no Trainer wrote it, so none of its files are owed
     if parts - {filenames.TRAINER_STATE} or trainers.identify(checkpoint) is trainers.OURS:
         return True
     by_trainer = parts or (home / "training_args.bin").exists()
@@ -82,7 +89,7 @@ def _missing_from_ours(checkpoint: Checkpoint) -> Iterator[Finding]:
     if checkpoint.manifest is None:
         message = f"{checkpoint.name} has no {filenames.MANIFEST}, which is written last."
         yield finding("save-incomplete", message, "Use an earlier checkpoint of the run.")
-    elif not any(name.startswith(f"{filenames.STATE}/") for name in checkpoint.manifest.files):
+    elif not any(map(filenames.is_our_state, checkpoint.manifest.files)):
         command = wording.command("resume-train", checkpoint.name, "--weights-only")
         message = f"The optimizer state of {checkpoint.name} was stripped."
         yield finding("resume-weights-only", message, f"To train on from it: {command}")
@@ -99,10 +106,19 @@ def state_readable(subject: Subject) -> Iterator[Finding]:
 
 
 def state_bytes(subject: Subject) -> Iterator[Finding]:
-    yield from contents.scan_findings(scan.scan_all(_state_files(subject.checkpoint.home)))
+    checkpoint = subject.checkpoint
+    yield from contents.scan_findings(scan.scan_all(_state_files(checkpoint.home)))
+    if not checkpoint.training:  # whose hashes cover its state
+        try:
+            shards = checkpoint.shards
+        except CkptError:
+            return  # which the checks of headers report
+        yield from shard_contents.check(shards, with_adam=True) if shards else ()
 
 
 def _state_files(home: Path) -> list[Path]:
+    if shard_folders.holds_shards(home):
+        return []
     return [
         path
         for path in sorted(home.iterdir())

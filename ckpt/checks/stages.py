@@ -16,6 +16,7 @@ from ckpt.errors import CkptError
 from ckpt.formats import filenames, values
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.lora import adapter as lora_adapter
+from ckpt.lora import keys
 from ckpt.lora.adapter import Adapter
 from ckpt.store import fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
@@ -105,7 +106,7 @@ def check(given: Sequence[Given], base: Checkpoint | None, held: Lineage | None)
     for first, second in itertools.combinations(given, 2):
         found += _continued(first, second)
     if base is not None:
-        found += _named_base(given[0], base)
+        found += _frozen_in_shards(given[0], base) or _named_base(given[0], base)
     return found
 
 
@@ -212,6 +213,27 @@ def _named_base(first: Given, base: Checkpoint) -> Iterator[Finding]:
             "Leave --base out, unless you mean to move the adapter to another model.",
             "warning",
         )
+
+
+def _frozen_in_shards(first: Given, base: Checkpoint) -> list[Finding]:
+    """Shards that kept the frozen weights show what the LoRA was really trained on."""
+    shards = first.checkpoint.shards if first.checkpoint.is_sharded else None
+    if shards is None or shards.trained is None:
+        return []
+    frozen = {
+        key.target: shards.tensors[name]
+        for name, key in keys.parse(shards.tensors).items()
+        if key.role is keys.Role.WHOLE and name not in shards.trained
+        if key.target in base.tensors
+        and base.tensors[key.target].shape == shards.tensors[name].shape
+    }
+    theirs = fingerprint.take({name: base.tensors[name] for name in frozen})
+    if fingerprint.compare(fingerprint.take(frozen), theirs) != "different":
+        return []
+    message = (
+        f"The frozen weights in the shards of {first.checkpoint.name} are not those of {base.name}."
+    )
+    return [finding("base-mismatch", message, "Give the model that it was trained on with --base.")]
 
 
 def _continued(first: Given, second: Given) -> Iterator[Finding]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from ckpt import wording
+from ckpt.checks.finding import Finding
 from ckpt.errors import CkptError
 from ckpt.formats.tensor import LazyTensor
 from ckpt.lora import adapter, keys
@@ -58,3 +60,6 @@ class Subject:
     def entries(self) -> list[adapter.Entry]:
         named = min((key.adapter for key in self.keys.values() if key.adapter), default=None)
         return adapter.entries(self.name, self.checkpoint.tensors, self.adapter_name or named)
+
+
+Check = Callable[[Subject], Iterable[Finding]]

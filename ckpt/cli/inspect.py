@@ -43,7 +43,10 @@ def inspect(path: str | None, tensors: bool, adapter_name: str | None, as_json: 
 
 
 def _render(screen: Screen, found: Inspection) -> None:
-    screen.line((found.path, "bold"), f" is {_KINDS[found.kind]}")
+    what, sharding = _KINDS[found.kind], found.sharding
+    if sharding and sharding.path == found.weights and found.kind != "run":
+        what = f"{'a state dict' if found.kind == 'weights' else what}, in shards"
+    screen.line((found.path, "bold"), f" is {what}")
     screen.field("architecture", found.architecture)
     if found.adapter:
         _adapter(
@@ -54,7 +57,7 @@ def _render(screen: Screen, found: Inspection) -> None:
             name + (f" {values / found.parameters:.1%}" if len(found.dtypes) > 1 and values else "")
             for name, values in found.dtypes.items()
         ]
-        shards = f", {found.shards} shards" if found.shards > 1 else ""
+        shards = f", {found.shards} files" if found.shards > 1 else ""
         tensors = wording.count(found.tensor_count or 0, "tensor")
         screen.field("parameters", f"{_rounded(found.parameters)} in {tensors}")
         screen.field("dtypes", ", ".join(shares))
@@ -63,6 +66,10 @@ def _render(screen: Screen, found: Inspection) -> None:
             "size",
             f"{wording.size(found.size_bytes or 0)} ({PurePath(found.weights).name}{shards})",
         )
+    if sharding:
+        step = "" if sharding.step is None else f", step {sharding.step:,}"
+        ranks = wording.count(sharding.ranks, "rank")
+        screen.field("shards", f"{sharding.format}, {ranks}, trained in {sharding.dtype}{step}")
     if found.training:
         _training(screen, found.training)
     for index, name in enumerate(found.lineage):

@@ -10,6 +10,7 @@ import sys
 
 import click
 
+from ckpt.cli.consolidate import consolidate
 from ckpt.cli.diff import diff
 from ckpt.cli.inspect import inspect
 from ckpt.cli.merge import merge
@@ -34,7 +35,18 @@ def cli() -> None:
     """
 
 
-for command in (inspect, validate, diff, merge, stack, recover, train, resume_train, prune):
+for command in (
+    inspect,
+    validate,
+    diff,
+    merge,
+    stack,
+    recover,
+    consolidate,
+    train,
+    resume_train,
+    prune,
+):
     cli.add_command(command)
 
 

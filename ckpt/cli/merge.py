@@ -24,25 +24,6 @@ def _device(_context: click.Context, _option: click.Parameter, name: str) -> str
     return name
 
 
-def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
-    from ckpt.ops.destination import parse_size
-
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise click.BadParameter(f"{error}.") from None
-
-
-max_shard_size = click.option(
-    "--max-shard-size",
-    default="5GB",
-    show_default=True,
-    metavar="SIZE",
-    callback=_size,
-    help="Split the weights into files of at most this size.",
-)
-
-
 @click.command()
 @click.argument("adapters", nargs=-1, type=options.PATH, metavar="[ADAPTER]...")
 @options.base("The model to merge into. By default the one that the first adapter names.")
@@ -56,7 +37,7 @@ max_shard_size = click.option(
     help="Where to do the arithmetic.",
 )
 @options.dtype
-@max_shard_size
+@options.max_shard_size
 @click.option(
     "--verify", is_flag=True, help="Compare the result's logits with base + adapter under PEFT."
 )

@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 Command = Callable[..., Any]
 
 PATH = click.Path(readable=False)  # for completion only: it may be a Hub id
+DTYPE = click.Choice(list(dtypes.OUTPUT_DTYPES))
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")
 adapter_name = click.option(
@@ -25,7 +26,7 @@ adapter_name = click.option(
 )
 dtype = click.option(
     "--dtype",
-    type=click.Choice(list(dtypes.OUTPUT_DTYPES)),
+    type=DTYPE,
     help="Store floats in this dtype. By default each tensor keeps its own.",
 )
 allow = click.option(
@@ -34,6 +35,36 @@ allow = click.option(
     metavar="CODE",
     type=click.Choice(catalog.ALLOWABLE),
     help="Go on despite this finding. May be repeated.",
+)
+
+
+def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
+    from ckpt.ops.destination import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+max_shard_size = click.option(
+    "--max-shard-size",
+    default="5GB",
+    show_default=True,
+    metavar="SIZE",
+    callback=_size,
+    help="Split the weights into files of at most this size.",
+)
+
+
+def _alpha(_context: click.Context, _option: click.Parameter, alpha: float | None) -> float | None:
+    if alpha is not None and not 0 < alpha < sys.float_info.max:
+        raise click.BadParameter(f"{alpha} is not a positive number.")
+    return int(alpha) if alpha is not None and alpha.is_integer() else alpha
+
+
+alpha = click.option(
+    "--alpha", type=float, callback=_alpha, help="The run's lora_alpha, where no file has it."
 )
 
 

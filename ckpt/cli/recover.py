@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,20 +13,12 @@ if TYPE_CHECKING:
     from ckpt.ops.recover import RecoverResult
 
 
-def _alpha(_context: click.Context, _option: click.Parameter, alpha: float | None) -> float | None:
-    if alpha is not None and not 0 < alpha < sys.float_info.max:
-        raise click.BadParameter(f"{alpha} is not a positive number.")
-    return int(alpha) if alpha is not None and alpha.is_integer() else alpha
-
-
 @click.command()
 @click.argument("path", required=False, type=options.PATH)
 @options.base(
     "The model that the run started from: for its remote code, and to tell frozen from trained."
 )
-@click.option(
-    "--alpha", type=float, callback=_alpha, help="The run's lora_alpha, where no file has it."
-)
+@options.alpha
 @click.option(
     "--previous",
     type=options.PATH,

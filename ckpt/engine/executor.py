@@ -7,16 +7,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ckpt.engine.devices import Device
+from ckpt.engine.devices import Cpu, Device
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import Plan
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, safetensors, values
 from ckpt.lora.updates import AddProduct, Recipe
+from ckpt.store import atomic
 from ckpt.store.atomic import Staging
 
 if TYPE_CHECKING:
@@ -26,12 +28,38 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 _SAMPLE_EVERY = 8
 
 
-def execute(
-    plan: Plan, staging: Staging, device: Device, progress: Progress | None = None
+@dataclass(frozen=True)
+class Written:
+    staging: Staging
+    measures: Measures
+
+
+@contextlib.contextmanager
+def writing(
+    plan: Plan,
+    target: Path,
+    *,
+    force: bool = False,
+    device: Device | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Written]:
+    """The block sees the files before their commit. It may raise, or change the manifest."""
+    with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
+        yield Written(staging, _execute(plan, staging, device or Cpu(), progress))
+        staging.commit(plan.manifest)
+
+
+def write(
+    plan: Plan, target: Path, *, force: bool = False, progress: Progress | None = None
 ) -> Measures:
+    with writing(plan, target, force=force, progress=progress) as written:
+        return written.measures
+
+
+def _execute(plan: Plan, staging: Staging, device: Device, progress: Progress | None) -> Measures:
     measures, done, total = Measures(), 0, plan.weight_bytes
     with contextlib.ExitStack() as stack:
-        pipeline = _Pipeline(device, stack, needs_torch=not all(r.is_copy for r in plan.recipes))
+        pipeline = _Pipeline(device, stack, needs_torch=any(r.updates for r in plan.recipes))
         for file, recipes in plan.weight_files.items():
             with staging.create(file) as writer:
                 entries = ((name, recipe.dtype, recipe.shape) for name, recipe in recipes.items())
@@ -49,11 +77,9 @@ def execute(
 
 
 def stream(recipes: dict[str, Recipe], device: Device) -> Iterator[tuple[str, memoryview]]:
-    """The bytes that `execute` would write, by tensor. Each piece is valid until the next."""
+    """The bytes that `write` would write, by tensor. Each piece is valid until the next."""
     with contextlib.ExitStack() as stack:
-        pipeline = _Pipeline(
-            device, stack, needs_torch=not all(r.is_copy for r in recipes.values())
-        )
+        pipeline = _Pipeline(device, stack, needs_torch=any(r.updates for r in recipes.values()))
         for name, data, _ in pipeline.run(recipes):
             yield name, data
 
@@ -136,10 +162,14 @@ class _Pipeline:
         recipe.source.read_into(source, stored.size_bytes(span.start * recipe.columns))
         if recipe.dtype != stored:
             output = buffers.get("output", recipe.dtype.size_bytes(elements))
-        assert self._arithmetic is not None
-        per_row = self._arithmetic.result().compute(
-            recipe, span, source, output, block.stands_for > 0
-        )
+        per_row = Measures()
+        if recipe.updates:
+            assert self._arithmetic is not None
+            per_row = self._arithmetic.result().compute(
+                recipe, span, source, output, block.stands_for > 0
+            )
+        else:
+            values.cast(source, stored, output, recipe.dtype)
         if not values.is_finite(output, recipe.dtype):
             _explain_nonfinite(block, output)
         return output, per_row.times(block.stands_for)

@@ -42,7 +42,7 @@ class Plan:
             file = f"{stem}{numbering}.safetensors"
             # Wide dtypes first keeps every tensor aligned. Copies first keeps the disk busy
             # while torch is still importing.
-            names.sort(key=lambda name: (-recipes[name].dtype.bits, not recipes[name].is_copy))
+            names.sort(key=lambda name: (-recipes[name].dtype.bits, bool(recipes[name].updates)))
             self.weight_files[file] = {name: recipes[name] for name in names}
             homes.update(dict.fromkeys(names, file))
         if len(shards) > 1:

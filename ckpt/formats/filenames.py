@@ -21,7 +21,8 @@ _TRAINING_STATE = """
     optimizer*.pt optimizer*.bin optimizer*.safetensors scheduler*.pt scheduler*.bin scaler*.pt
     rng_state*.pth random_states_*.pkl sampler*.bin dl_state_dict*.bin custom_checkpoint_*.pkl
     training_args.bin trainer_state.json pytorch_model_fsdp*.bin latest latest_universal
-    zero_to_*.py global_step*/ pytorch_model_fsdp_*/ optimizer_*/ state/ parents/ checkpoint-*/
+    zero_to_*.py *mp_rank_*_states.pt *.distcp
+    global_step*/ pytorch_model_fsdp_*/ optimizer_*/ state/ parents/ checkpoint-*/
     tmp-checkpoint-*/ last-checkpoint/ best-checkpoint/
     """.split()
 # Argument files can hold a Hub token, so they are never copied or printed.
@@ -40,6 +41,10 @@ _WEIGHT_COPIES = """
 
 def is_training_state(relative: str) -> bool:
     return _matches(relative, _TRAINING_STATE)
+
+
+def is_our_state(relative: str) -> bool:
+    return relative.startswith(f"{STATE}/")
 
 
 def is_log(relative: str) -> bool:

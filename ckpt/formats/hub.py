@@ -128,10 +128,10 @@ def _headers(hub_id: HubId, commit: str, files: list[str]) -> dict[str, LazyTens
 
 
 def _unreadable(code: str, shape: list[int]) -> LazyTensor:
-    def refuse() -> bytes:
+    def refuse(_buffer: memoryview, _start: int) -> None:
         raise AssertionError("only the header of this tensor was downloaded")
 
-    return LazyTensor(dtypes.BY_CODE[code], tuple(shape), build=refuse)
+    return LazyTensor(dtypes.BY_CODE[code], tuple(shape), reader=refuse)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt import wording
-from ckpt.errors import CkptError
+from ckpt.errors import damaged, truncated
 from ckpt.formats import dtypes, limits
 from ckpt.formats.tensor import Extent, LazyTensor
 
@@ -20,7 +20,9 @@ def read(path: Path) -> dict[str, LazyTensor]:
         limits.check(path, "a header", header_bytes, limits.HEADER_BYTES)
         body_start = 8 + header_bytes
         if body_start > file_bytes:
-            raise _truncated(path, f"at least {body_start - file_bytes:,}")
+            raise truncated(
+                path, f"is at least {body_start - file_bytes:,} bytes shorter than its header says"
+            )
         header = _parse(path, file.read(header_bytes))
     header.pop("__metadata__", None)
     entries = [(name, _entry(path, name, entry, body_start)) for name, entry in header.items()]
@@ -28,12 +30,12 @@ def read(path: Path) -> dict[str, LazyTensor]:
     end = body_start
     for name, tensor in entries:
         if tensor.extents[0].offset != end:
-            raise _corrupt(path, f"{name} overlaps another tensor or follows a gap")
+            raise damaged(path, f"{name} overlaps another tensor or follows a gap")
         end += tensor.extents[0].length
     if end > file_bytes:
-        raise _truncated(path, f"{end - file_bytes:,}")
+        raise truncated(path, f"is {end - file_bytes:,} bytes shorter than its header says")
     if end < file_bytes:
-        raise _corrupt(path, f"{file_bytes - end:,} bytes follow the last tensor")
+        raise damaged(path, f"{file_bytes - end:,} bytes follow the last tensor")
     return dict(entries)
 
 
@@ -60,9 +62,9 @@ def _parse(path: Path, text: bytes) -> dict[str, Any]:
     try:
         header = json.loads(text.decode(), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
-        raise _corrupt(path, f"its header cannot be read ({error})") from None
+        raise damaged(path, f"its header cannot be read ({error})") from None
     if not isinstance(header, dict):
-        raise _corrupt(path, "its header is not a JSON object")
+        raise damaged(path, "its header is not a JSON object")
     return header
 
 
@@ -71,31 +73,13 @@ def _entry(path: Path, name: str, entry: Any, body_start: int) -> LazyTensor:
         dtype, shape = dtypes.BY_CODE[entry["dtype"]], tuple(entry["shape"])
         start, end = entry["data_offsets"]
     except (KeyError, TypeError, ValueError):
-        raise _corrupt(path, f"{name} lacks a known dtype, a shape or offsets") from None
+        raise damaged(path, f"{name} lacks a known dtype, a shape or offsets") from None
     numbers = (*shape, start, end)
     if len(shape) > limits.DIMENSIONS or not all(
         type(n) is int and 0 <= n < 2**63 for n in numbers
     ):
-        raise _corrupt(path, f"{name} has an impossible shape or offsets")
+        raise damaged(path, f"{name} has an impossible shape or offsets")
     if math.prod(shape) * dtype.bits != (end - start) * 8:
         described = f"{dtype.name} {wording.shape(shape)}"
-        raise _corrupt(
-            path, f"{name} is {described}, which does not fill its {end - start:,} bytes"
-        )
+        raise damaged(path, f"{name} is {described}, which does not fill its {end - start:,} bytes")
     return LazyTensor(dtype, shape, (Extent(path, body_start + start, end - start),))
-
-
-def _corrupt(path: Path, reason: str) -> CkptError:
-    return CkptError(
-        "file-corrupt",
-        f"{path} is damaged: {reason}.",
-        "Download or copy it again, or use an earlier checkpoint.",
-    )
-
-
-def _truncated(path: Path, missing: str) -> CkptError:
-    return CkptError(
-        "file-truncated",
-        f"{path} is {missing} bytes shorter than its header says: a save or copy stopped early.",
-        "Download or copy it again, or use an earlier checkpoint.",
-    )

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.errors import CkptError
-from ckpt.formats.dtypes import DType
+from ckpt.formats.dtypes import F32, DType
 
 
 class Extent(NamedTuple):
@@ -19,6 +21,11 @@ class Extent(NamedTuple):
     path: Path | None
     offset: int
     length: int
+
+
+# Fills a buffer with a tensor's bytes from an offset on.
+Reader = Callable[[memoryview, int], None]
+_SCALAR_FORMATS = {"F32": "<f", "F64": "<d", "I32": "<i", "I64": "<q"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,7 @@ class LazyTensor:
     dtype: DType
     shape: tuple[int, ...]
     extents: tuple[Extent, ...] = ()
-    # For values that no file holds in row-major order. They are built whole, and briefly cached.
-    build: Callable[[], bytes | memoryview] | None = None
+    reader: Reader | None = None  # for values that no file holds as they are
 
     @property
     def elements(self) -> int:
@@ -49,13 +55,33 @@ class LazyTensor:
     def resized(self, *shape: int) -> LazyTensor:
         """The same leading values in another shape: cut short, or continued with zeros."""
         length = self.dtype.size_bytes(math.prod(shape))
-        if self.build is not None:
-            return LazyTensor(
-                self.dtype, shape, (), lambda: self.read()[:length].ljust(length, b"\0")
-            )
         kept = min(length, self.size_bytes)
+
+        def read(buffer: memoryview, start: int) -> None:
+            held = max(0, min(len(buffer), kept - start))
+            self.read_into(buffer[:held], min(start, kept))
+            buffer[held:] = bytes(len(buffer) - held)
+
+        if self.reader is not None:
+            return LazyTensor(self.dtype, shape, reader=read)
         zeros = (Extent(None, 0, length - kept),) if length > kept else ()
         return LazyTensor(self.dtype, shape, (*self._extents_of(0, kept), *zeros))
+
+    def part(self, first: int, *shape: int) -> LazyTensor:
+        """The flat values from index `first` on, as many as fill `shape`."""
+        skipped, length = (self.dtype.size_bytes(n) for n in (first, math.prod(shape)))
+        if self.reader is not None:
+            return LazyTensor(
+                self.dtype, shape, (), lambda to, at: self.read_into(to, skipped + at)
+            )
+        return LazyTensor(self.dtype, shape, tuple(self._extents_of(skipped, length)))
+
+    def number(self) -> float:
+        """The value of a scalar, without the wait for NumPy to import."""
+        if self.dtype.code == "BF16":
+            return float(struct.unpack("<f", b"\0\0" + self.read(0, 2))[0])
+        layout = _SCALAR_FORMATS.get(self.dtype.code, "<e")
+        return float(struct.unpack(layout, self.read(0, struct.calcsize(layout)))[0])
 
     def read(self, start: int = 0, length: int | None = None) -> bytes:
         buffer = bytearray(self.size_bytes - start if length is None else length)
@@ -64,8 +90,8 @@ class LazyTensor:
 
     def read_into(self, buffer: memoryview, start: int = 0) -> None:
         """Fill `buffer` with the bytes from `start` on. Safe to call from several threads."""
-        if self.build is not None:
-            buffer[:] = memoryview(_built(self.build))[start : start + len(buffer)]
+        if self.reader is not None:
+            self.reader(buffer, start)
             return
         filled = 0
         for extent in self._extents_of(start, len(buffer)):
@@ -75,6 +101,8 @@ class LazyTensor:
 
     def _extents_of(self, start: int, length: int) -> Iterator[Extent]:
         for path, offset, available in self.extents:
+            if not length:
+                return
             taken = min(length, available - start)
             if taken > 0:
                 yield Extent(path, offset + start, taken)
@@ -83,6 +111,23 @@ class LazyTensor:
 
 
 Tensors = Mapping[str, LazyTensor]
+
+
+def joined(pieces: Sequence[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
+    """Stored pieces end to end. What `shape` has no room for is padding."""
+    if any(piece.reader for piece in pieces):
+        raise ValueError("a flat piece is not contiguous")
+    extents = tuple(extent for piece in pieces for extent in piece.extents)
+    return LazyTensor(pieces[0].dtype, shape, extents).part(0, *shape)
+
+
+def built(build: Callable[[], bytes | memoryview]) -> Reader:
+    """For values that can only be worked out whole. They are briefly cached."""
+
+    def read(buffer: memoryview, start: int) -> None:
+        buffer[:] = memoryview(_built(build))[start : start + len(buffer)]
+
+    return read
 
 
 @functools.lru_cache(maxsize=2)
@@ -108,3 +153,12 @@ def read_extent(extent: Extent, buffer: memoryview) -> None:
 def distinct(tensors: Tensors) -> list[LazyTensor]:
     """The tensors, with names that share their bytes counted once."""
     return list(dict.fromkeys(tensors.values()))
+
+
+def main_dtype(tensors: Tensors) -> DType:
+    """The float dtype that most of the values have."""
+    elements: Counter[DType] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype.is_plain_float:
+            elements[tensor.dtype] += tensor.elements
+    return elements.most_common(1)[0][0] if elements else F32

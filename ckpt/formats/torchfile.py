@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from ckpt import wording
-from ckpt.errors import CkptError
+from ckpt.errors import CkptError, damaged, truncated
 from ckpt.formats import limits, unpickle
-from ckpt.formats.tensor import Extent, LazyTensor
+from ckpt.formats.shards import Member
+from ckpt.formats.tensor import Extent, LazyTensor, built
 from ckpt.formats.unpickle import Inert, Storage, TensorView
 
-_AGAIN = "Download or copy it again, or use an earlier checkpoint."
 _MAX_NESTING = 32
 _MAX_BROADCAST_BYTES = 1 << 30  # how far a view with zero strides may outgrow its storage
 
@@ -37,8 +38,8 @@ class TorchFile:
         for name, value in _leaves(self.root, "", set(), 0):
             if isinstance(value, TensorView):
                 if name in found:
-                    raise _corrupt(self.path, f"two of its tensors are named {name}")
-                found[name] = self._tensor(name, value)
+                    raise damaged(self.path, f"two of its tensors are named {name}")
+                found[name] = self.tensor(name, value)
             elif isinstance(value, Inert) and _holds_tensors(value):
                 maker = value.maker if isinstance(value.maker, unpickle.Global) else "its class"
                 raise CkptError(
@@ -50,7 +51,21 @@ class TorchFile:
                 )
         return found
 
-    def _tensor(self, name: str, view: TensorView) -> LazyTensor:
+    def members(self, saved: Iterable[Any]) -> list[Member]:
+        """The stored bytes behind those of these objects that are tensors."""
+        views = {view.storage.key: view for view in saved if isinstance(view, TensorView)}
+        stored = ((self.storages[key], view.dtype) for key, view in views.items())
+        return [Member(extent, dtype, self.crcs.get(extent, 0)) for extent, dtype in stored]
+
+    def number(self, saved: Any) -> float:
+        """A count, which optimizers keep as a number or as a tensor."""
+        return (
+            self.tensor("a step", saved).number() if isinstance(saved, TensorView) else float(saved)
+        )
+
+    def tensor(self, name: str, view: Any) -> LazyTensor:
+        if not isinstance(view, TensorView):
+            raise damaged(self.path, f"{name} is not a tensor")
         storage, width = self.storages[view.storage.key], view.dtype.bits // 8
         if 0 in view.shape:
             return LazyTensor(view.dtype, view.shape, (Extent(self.path, storage.offset, 0),))
@@ -61,11 +76,12 @@ class TorchFile:
             or (view.offset + reach) * width > storage.length
             or spare > _MAX_BROADCAST_BYTES
         ):
-            raise _corrupt(self.path, f"{name} reaches beyond its storage")
+            raise damaged(self.path, f"{name} reaches beyond its storage")
         span = Extent(self.path, storage.offset + view.offset * width, reach * width)
         if _is_row_major(view):
             return LazyTensor(view.dtype, view.shape, (span,))
-        return LazyTensor(view.dtype, view.shape, (span,), functools.partial(_gather, span, view))
+        gather = built(functools.partial(_gather, span, view))
+        return LazyTensor(view.dtype, view.shape, (span,), gather)
 
 
 def read(path: Path) -> TorchFile:
@@ -75,7 +91,35 @@ def read(path: Path) -> TorchFile:
         return _read_zip(path, file) if is_zip else _read_legacy(path, file)
 
 
-def _read_zip(path: Path, file: IO[bytes]) -> TorchFile:
+def read_inside(stored: Extent) -> TorchFile:
+    """A zip that is one of many in a file."""
+    assert stored.path is not None
+    with stored.path.open("rb", buffering=0) as file:
+        return _read_zip(stored.path, io.BufferedReader(_Window(file, stored)), stored.offset)
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, file: io.FileIO, part: Extent) -> None:
+        self._file, self._start, self._end = file, part.offset, part.offset + part.length
+        file.seek(self._start)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        origin = (self._start, self._file.tell(), self._end)[whence]
+        return self._file.seek(max(self._start, origin + offset)) - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer)[: max(0, self._end - self._file.tell())]) or 0
+
+
+def _read_zip(path: Path, file: IO[bytes], start: int = 0) -> TorchFile:
     with _zip_errors(path):
         archive = zipfile.ZipFile(file)
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -97,12 +141,13 @@ def _read_zip(path: Path, file: IO[bytes]) -> TorchFile:
     file.seek(extents["data.pkl"].offset)
     recorded = members["data.pkl"].CRC  # 0 where torch was told not to compute it
     if recorded and zlib.crc32(file.read(extents["data.pkl"].length)) != recorded:
-        raise _corrupt(path, "its list of tensors does not match its CRC")
+        raise damaged(path, "its list of tensors does not match its CRC")
     file.seek(extents["data.pkl"].offset)
     storages: dict[str, Storage] = {}
     root = unpickle.load(path, file, storages)
     if absent := [key for key in storages if f"data/{key}" not in extents]:
-        raise _corrupt(path, f"the data of storage {absent[0]} is missing")
+        raise damaged(path, f"the data of storage {absent[0]} is missing")
+    extents = {name: Extent(path, start + e.offset, e.length) for name, e in extents.items()}
     crcs = {extents[name]: info.CRC for name, info in members.items() if info.CRC}
     return TorchFile(path, root, {key: extents[f"data/{key}"] for key in storages}, crcs)
 
@@ -113,9 +158,8 @@ def _zip_errors(path: Path) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, ValueError, OSError, NotImplementedError, struct.error) as error:
         if "not a zip file" not in str(error):
-            raise _corrupt(path, f"its zip directory cannot be read ({error})") from None
-        message = f"{path} lacks the directory that ends a zip file: a save or copy stopped early."
-        raise CkptError("file-truncated", message, _AGAIN) from None
+            raise damaged(path, f"its zip directory cannot be read ({error})") from None
+        raise truncated(path, "lacks the directory that ends a zip file") from None
 
 
 def _member_extent(path: Path, file: IO[bytes], info: zipfile.ZipInfo) -> Extent:
@@ -124,7 +168,7 @@ def _member_extent(path: Path, file: IO[bytes], info: zipfile.ZipInfo) -> Extent
     magic, name_bytes, extra_bytes = struct.unpack("<4s22xHH", file.read(30))
     start = info.header_offset + 30 + name_bytes + extra_bytes
     if magic != b"PK\x03\x04" or start + info.file_size > file.seek(0, 2):
-        raise _corrupt(path, f"its entry {info.filename} is not where the zip directory says")
+        raise damaged(path, f"its entry {info.filename} is not where the zip directory says")
     return Extent(path, start, info.file_size)
 
 
@@ -137,15 +181,14 @@ def _read_legacy(path: Path, file: IO[bytes]) -> TorchFile:
     _, _, root, keys = (unpickle.load(path, file, storages) for _ in range(4))
     listed = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     if not listed or set(keys) != set(storages):
-        raise _corrupt(path, "its list of storages does not match its tensors")
+        raise damaged(path, "its list of storages does not match its tensors")
     extents, end = {}, file.tell()
     for key in keys:
         length = storages[key].dtype.size_bytes(storages[key].elements)
         extents[key] = Extent(path, end + 8, length)  # after the storage's element count
         end += 8 + length
     if (missing := end - path.stat().st_size) > 0:
-        message = f"{path} is {missing:,} bytes too short: a save or copy stopped early."
-        raise CkptError("file-truncated", message, _AGAIN)
+        raise truncated(path, f"is {missing:,} bytes too short")
     return TorchFile(path, root, extents, {})
 
 
@@ -196,7 +239,3 @@ def _gather(span: Extent, view: TensorView) -> bytes:
         step * width if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)
     ]
     return np.ndarray(view.shape, f"u{width}", data, strides=strides).tobytes()
-
-
-def _corrupt(path: Path, reason: str) -> CkptError:
-    return CkptError("file-corrupt", f"{path} is damaged: {reason}.", _AGAIN)

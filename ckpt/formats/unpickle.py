@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-from ckpt.errors import CkptError
+from ckpt.errors import CkptError, damaged, truncated
 from ckpt.formats import dtypes, limits
 
 _STORAGE_DTYPES = {
@@ -90,14 +90,9 @@ def load(path: Path, file: IO[bytes], storages: dict[str, Storage]) -> Any:
     except CkptError:
         raise
     except EOFError:
-        message = f"{path} ends in the middle of its pickle: a save or copy stopped early."
-        raise CkptError("file-truncated", message, _AGAIN) from None
+        raise truncated(path, "ends in the middle of its pickle") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
-        message = f"{path} is damaged: its pickle cannot be read ({type(error).__name__})."
-        raise CkptError("file-corrupt", message, _AGAIN) from None
-
-
-_AGAIN = "Download or copy it again, or use an earlier checkpoint."
+        raise damaged(path, f"its pickle cannot be read ({type(error).__name__})") from None
 
 
 class _Capped:
@@ -148,7 +143,7 @@ class _DataUnpickler(pickle._Unpickler):
         if pid[0] != "storage":
             return pid[1]  # a legacy file's record of a module class
         _, kind, key, _, elements, *view = pid
-        if any(view) or not _is_size(elements):
+        if any(view) or not is_size(elements):
             raise ValueError("unreadable storage")
         storage = Storage(str(key), dtypes.BY_NAME[_STORAGE_DTYPES[kind.name]], elements)
         return self._storages.setdefault(storage.key, storage)
@@ -198,10 +193,10 @@ def _call(maker: Any, arguments: Any) -> Any:
 
 def _view(dtype: dtypes.DType, storage: Any, offset: Any, shape: Any, strides: Any) -> TensorView:
     plausible = isinstance(storage, Storage) and len(shape) == len(strides) <= limits.DIMENSIONS
-    if not plausible or not all(map(_is_size, (offset, *shape, *strides))):
+    if not plausible or not all(map(is_size, (offset, *shape, *strides))):
         raise ValueError("impossible tensor")
     return TensorView(storage, dtype, offset, tuple(shape), tuple(strides))
 
 
-def _is_size(value: Any) -> bool:
+def is_size(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63

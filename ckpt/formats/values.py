@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt.formats.dtypes import BF16, F32, DType
-from ckpt.formats.tensor import LazyTensor
+from ckpt.formats.tensor import LazyTensor, built
 
 Floats = NDArray[np.float32]
 CHUNK_ELEMENTS = 1 << 18
+_TILE_ELEMENTS = 1 << 17  # stays in the cache between the passes of a cast
 # With the sign cleared, the smallest bit pattern that is not a finite number.
 _FIRST_NONFINITE = {
     "F64": 0x7FF << 52,
@@ -88,15 +89,40 @@ def is_finite(block: memoryview, dtype: DType) -> bool:
     )
 
 
+def encode(numbers: NDArray[Any], dtype: DType, output: memoryview) -> None:
+    """Store numbers in a plain float dtype, rounded as torch rounds: to nearest, ties to even."""
+    if dtype != BF16:
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.frombuffer(output, dtype.name)[:] = numbers
+        return
+    bits = numbers.view(np.uint32)
+    carried = bits >> 16
+    carried &= 1
+    carried += 0x7FFF
+    carried += bits
+    stored = np.frombuffer(output, np.uint16)
+    np.right_shift(carried, 16, out=stored, casting="unsafe")
+    if len(numbers) and np.isnan(numbers.max()):  # whose carry can reach the sign
+        stored[np.isnan(numbers)] = 0x7FC0
+
+
+def cast(source: memoryview, stored: DType, output: memoryview, wanted: DType) -> None:
+    """Without torch, which takes longer to import than most casts do."""
+    for start, length in spans(len(source) * 8 // stored.bits, _TILE_ELEMENTS):
+        before, after = (
+            buffer[dtype.size_bytes(start) : dtype.size_bytes(start + length)]
+            for buffer, dtype in ((source, stored), (output, wanted))
+        )
+        encode(decode(before, stored), wanted, after)
+
+
 def rounded(numbers: Floats, dtype: DType) -> Floats:
     """As they would be after being stored in `dtype`."""
-    if dtype == BF16:  # to nearest, ties to even, on the upper half
-        bits = numbers.view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
-    with np.errstate(over="ignore"):
-        return numbers.astype(dtype.name).astype(np.float32)
+    stored = np.empty(dtype.size_bytes(numbers.size), np.uint8).data
+    encode(numbers.reshape(-1), dtype, stored)
+    return decode(stored, dtype).reshape(numbers.shape)
 
 
 def computed(shape: tuple[int, ...], compute: Callable[[], NDArray[Any]]) -> LazyTensor:
     """A float32 tensor whose values are worked out when they are first read."""
-    return LazyTensor(F32, shape, build=lambda: compute().astype("<f4").tobytes())
+    return LazyTensor(F32, shape, reader=built(lambda: compute().astype("<f4").tobytes()))

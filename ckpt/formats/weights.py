@@ -30,6 +30,12 @@ def read(path: Path) -> dict[str, LazyTensor]:
     return _read_sharded(path) if is_index(path) else read_file(path)
 
 
+def standard(folder: Path, names: tuple[str, ...]) -> Path | None:
+    """The first of these files that is there."""
+    paths = (folder / name for name in names)
+    return next((path for path in paths if path.exists() or path.is_symlink()), None)
+
+
 def is_index(path: Path) -> bool:
     return path.name.endswith(".index.json")
 

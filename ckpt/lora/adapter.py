@@ -180,6 +180,16 @@ def empty(name: str) -> CkptError:
     )
 
 
+def hollow(name: str, tensors: list[str]) -> CkptError:
+    return CkptError(
+        "tensor-zero-size",
+        f"{wording.count(len(tensors), 'tensor')} in {name} hold no values, such as {tensors[0]}: "
+        "they were saved under ZeRO-3 without gathering. Loading fails with a size mismatch.",
+        "The values are only in the run's ZeRO shards (global_step*), which are not here. Without "
+        "those, this cannot be recovered.",
+    )
+
+
 def group_leaves(name: str, found: list[Entry]) -> dict[str, dict[Role, LazyTensor]]:
     """The LoRA tensors of each layer, once they are known to be there and to be matrices."""
     leaves: dict[str, dict[Role, LazyTensor]] = defaultdict(dict)
@@ -188,15 +198,8 @@ def group_leaves(name: str, found: list[Entry]) -> dict[str, dict[Role, LazyTens
             message = f"{name} holds {key.canonical} twice, under different wrappers."
             raise CkptError("key-wrapper", message, "Save it again from one model.")
     factors = (Role.A, Role.B, Role.EMBEDDING_A, Role.EMBEDDING_B)
-    if hollow := [key.canonical for key, tensor in found if tensor.elements == 0]:
-        raise CkptError(
-            "tensor-zero-size",
-            f"{wording.count(len(hollow), 'tensor')} in {name} hold no values, such as "
-            f"{hollow[0]}: they were saved under ZeRO-3 without gathering. Loading fails with a "
-            "size mismatch.",
-            "The values are only in the run's ZeRO shards (global_step*). Without those, this "
-            "cannot be recovered.",
-        )
+    if valueless := [key.canonical for key, tensor in found if tensor.elements == 0]:
+        raise hollow(name, valueless)
     if flat := [k.canonical for k, t in found if k.role in factors and len(t.shape) < 2]:
         raise CkptError(
             "tensor-flattened",

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from ckpt import wording
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
-from ckpt.formats.tensor import Tensors
+from ckpt.formats.tensor import Tensors, main_dtype
 from ckpt.lora.layout import Shape
 from ckpt.lora.updates import Recipe, Round
-from ckpt.store.checkpoint import main_dtype
 
 
 @dataclass

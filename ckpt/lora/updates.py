@@ -117,6 +117,11 @@ class Recipe:
     def copy_of(cls, tensor: LazyTensor) -> Recipe:
         return cls(tensor, tensor.dtype)
 
+    @classmethod
+    def cast(cls, tensor: LazyTensor, dtype: DType | None) -> Recipe:
+        """Only plain floats are cast."""
+        return cls(tensor, dtype if dtype and tensor.dtype.is_plain_float else tensor.dtype)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.source.shape

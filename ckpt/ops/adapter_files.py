@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckpt.engine.plan import Plan
 from ckpt.formats import filenames, jsonfile
+from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import LazyTensor
 from ckpt.lora.adapter import Adapter
@@ -44,11 +45,15 @@ def config_of(adapter: Adapter) -> Json:
 
 
 def plan_copy(
-    adapter: Adapter, lineage: manifest.Lineage | None = None, *, base_is_final: bool = False
+    adapter: Adapter,
+    lineage: manifest.Lineage | None = None,
+    *,
+    base_is_final: bool = False,
+    dtype: DType | None = None,
 ) -> Plan:
     """`base_is_final` keeps PEFT from redoing an initialisation that changes the base."""
     config = config_of(adapter) | ({"init_lora_weights": True} if base_is_final else {})
-    recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors_of(adapter).items()}
+    recipes = {name: Recipe.cast(tensor, dtype) for name, tensor in tensors_of(adapter).items()}
     return plan_files(config, recipes, lineage)
 
 

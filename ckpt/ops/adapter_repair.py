@@ -9,7 +9,7 @@ from ckpt import wording
 from ckpt.checks import models, stages
 from ckpt.checks.stages import Given
 from ckpt.errors import CkptError
-from ckpt.formats import values, weights
+from ckpt.formats import filenames, values, weights
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.lora import adapter, inferred, keys, layout, matching
 from ckpt.lora.adapter import Adapter, Entry
@@ -20,7 +20,7 @@ from ckpt.lora.keys import Role
 from ckpt.ops.guard import Guard
 from ckpt.ops.report import Report
 from ckpt.store import fingerprint
-from ckpt.store.checkpoint import Checkpoint, holds_lora_inside, standard_weights
+from ckpt.store.checkpoint import Checkpoint, holds_lora_inside
 from ckpt.store.manifest import Lineage
 
 # These are mended here, or raised with a better reason if they cannot be.
@@ -74,18 +74,36 @@ def complete_stages(
 
 
 def _with_usable_weights(source: Checkpoint, report: Report) -> Checkpoint:
-    """An empty or hollow adapter file sometimes lies beside the whole state dict."""
-    if source.tensors and all(tensor.elements for tensor in source.tensors.values()):
+    """An empty, hollow or flat adapter file may lie beside the whole state dict, or its shards."""
+    if source.is_sharded or _has_values(source):
         return source
-    file = standard_weights(source.folder, weights.MODEL_FILES)
-    if file is None or file == source.weights:
-        return source
-    whole = replace(source, weights=file)
-    leaves = [whole.tensors[name] for name, key in keys.parse(whole.tensors).items() if key.is_leaf]
-    if not leaves or not all(tensor.elements for tensor in leaves):
-        return source
-    report.found.append(f"{source.weights} holds no values, and {file} has the LoRA.")
-    return whole
+    file = weights.standard(source.folder, weights.MODEL_FILES)
+    if file and file != source.weights and _has_values(whole := replace(source, weights=file)):
+        report.found.append(f"{source.weights} lacks its values, and {file} has the LoRA.")
+        return whole
+    if source.shard_folders and not source.training:
+        shards = source.as_sharded()
+        report.found.append(
+            f"{source.weights} lacks its values, so they come from the shards in {shards.weights}."
+        )
+        return shards
+    return source
+
+
+def _has_values(checkpoint: Checkpoint) -> bool:
+    try:
+        tensors = checkpoint.tensors
+    except CkptError as error:
+        return error.code != "file-empty"  # other damage is reported as what it is
+    parsed = keys.parse(tensors)
+    factors = [tensors[name] for name, key in parsed.items() if key.role in _FACTORS]
+    is_other_method = (
+        bool(tensors)
+        and not factors
+        and filenames.is_adapter_file(str(checkpoint.weights and checkpoint.weights.name))
+    )
+    is_whole = all(t.elements for t in tensors.values()) and all(len(t.shape) > 1 for t in factors)
+    return is_whole and (bool(factors) or is_other_method)
 
 
 def repair(

@@ -11,10 +11,8 @@ from ckpt.store.locate import PathLike
 
 
 def recorded_name(checkpoint: Checkpoint) -> str | None:
-    if (training := checkpoint.training) and training.start.name:
-        return locate.after_move(
-            training.start.name, training.folder, checkpoint.home.resolve().parent
-        )
+    if start := locate.start_of_run(checkpoint):
+        return start
     own = (checkpoint.adapter_config or {}).get("base_model_name_or_path")
     if checkpoint.kind != "adapter":
         own = own or (checkpoint.config or {}).get("_name_or_path")

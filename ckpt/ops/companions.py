@@ -10,10 +10,10 @@ from ckpt import wording
 from ckpt.checks import pairing
 from ckpt.checks.finding import Finding
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, jsonfile, weights
+from ckpt.formats import filenames, jsonfile, shard_folders, weights
 from ckpt.formats.jsonfile import Json
 from ckpt.store import modelconfig, tokenizer
-from ckpt.store.checkpoint import Checkpoint, standard_weights
+from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.tokenizer import Tokenizer
 
 
@@ -76,6 +76,8 @@ class Companions:
                 continue
             if filenames.is_adapter_file(path.name) or (path / filenames.ADAPTER_CONFIG).exists():
                 continue
+            if shard_folders.holds_shards(path):
+                continue
             if filenames.is_model_weights(relative) or self._is_weight_copy(path):
                 if path not in self._own_weights():
                     self._left_out.append(relative)
@@ -90,13 +92,12 @@ class Companions:
                     )
 
     def _own_weights(self) -> list[Path]:
-        assert self._base.weights is not None
-        return [self._base.weights, *weights.files_of(self._base.weights)]
+        return [*filter(None, [self._base.weights]), *self._base.weight_files]
 
     def _is_weight_copy(self, path: Path) -> bool:
         """Whether it holds the base's tensors again. Other weights, such as MTP heads, are kept."""
         if path.is_dir():
-            inner = standard_weights(path, weights.MODEL_FILES)
+            inner = weights.standard(path, weights.MODEL_FILES)
             return inner is not None and self._is_weight_copy(inner)
         if not (filenames.may_hold_tensors(path.name) or weights.is_index(path)):
             return False

@@ -91,7 +91,7 @@ def open_foundation(
             foundation.inside.insert(0, _earlier_stage(previous, parts, guard, alpha))
     if previous is not None and not foundation.inside:
         raise _nothing_was_lost(model.name)
-    foundation.code_folder = _find_code(model, origin, guard)
+    foundation.code_folder = find_code(model, origin, guard)
     return foundation
 
 
@@ -198,7 +198,7 @@ def _nothing_was_lost(name: str) -> CkptError:
     )
 
 
-def _find_code(model: Checkpoint, origin: Checkpoint | None, guard: Guard) -> Path | None:
+def find_code(model: Checkpoint, origin: Checkpoint | None, guard: Guard) -> Path | None:
     subject = Subject(model)
     absent = models.absent_code(subject)
     if not absent:

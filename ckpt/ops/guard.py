@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ckpt import wording
-from ckpt.checks import catalog, contents, finding, headers
+from ckpt.checks import catalog, contents, finding, headers, shard_contents, sharding
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
@@ -24,7 +24,7 @@ _REPAIRS = {
 # The operation deals with these itself.
 _HANDLED = ("base-unresolved", "side-weights", "json-bom", "remote-code-missing", "lora-embedded")
 # Worth only a warning in a checkpoint at rest, but they would make the output wrong.
-_STOPPING = ("adapter-alters-base", "adapter-unsupported", "quantized-base")
+_STOPPING = ("adapter-alters-base", "adapter-unsupported", "quantized-base", "zero-frozen-absent")
 
 
 class Guard:
@@ -72,13 +72,19 @@ class Guard:
             contents.untrained,
             contents.partial_rows,
         )
-        self.admit(finding.run(checks, subject))
+        self._admit_shards(checkpoint)
+        self.admit(sharding.pointing_to_shards(checkpoint, finding.run(checks, subject)))
 
     def admit_model(self, checkpoint: Checkpoint) -> None:
         """By its headers and a few samples: reading it twice would halve the speed."""
         subject = Subject(checkpoint)
         self._admit_input(checkpoint, headers.check(subject), ())
+        self._admit_shards(checkpoint)
         self.admit(finding.run([contents.zero_body], subject))
+
+    def _admit_shards(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.is_sharded and checkpoint.shards:
+            self.admit(shard_contents.check(checkpoint.shards, with_adam=False))
 
     def _admit_input(
         self, checkpoint: Checkpoint, found: list[Finding], also_handled: Collection[str]

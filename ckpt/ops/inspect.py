@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from ckpt import wording
-from ckpt.checks import finding, headers, runs
+from ckpt.checks import finding, headers, runs, sharding
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError, plain_errors
-from ckpt.formats import tensor, weights
+from ckpt.formats import tensor
 from ckpt.lora.keys import Role
 from ckpt.store import locate, modelconfig, trainers
 from ckpt.store.checkpoint import Checkpoint
@@ -55,6 +55,17 @@ class TrainingInfo:
 
 
 @dataclass(frozen=True)
+class ShardingInfo:
+    """Rank files, which hold the weights or lie beside them."""
+
+    path: str
+    format: str  # such as "ZeRO-3" or "DCP"
+    ranks: int
+    step: int | None
+    dtype: str  # that the run computed in
+
+
+@dataclass(frozen=True)
 class CheckpointInfo:
     """One row of a run's table."""
 
@@ -83,6 +94,7 @@ class Inspection:
     quantization: str | None = None
     tensor_count: int | None = None
     tensors: tuple[TensorInfo, ...] | None = None
+    sharding: ShardingInfo | None = None
     adapter: AdapterInfo | None = None
     training: TrainingInfo | None = None
     checkpoints: tuple[CheckpointInfo, ...] = ()
@@ -127,7 +139,7 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
     checkpoint = subject.checkpoint
     config = _readable(lambda: checkpoint.config) or {}
     recorded = _readable(lambda: checkpoint.manifest)
-    findings = headers.check(subject)
+    findings = headers.check(subject) + finding.run([sharding.state_readable], subject)
     if history:
         findings += runs.log_findings(history, checkpoint.home)
     lineage = []
@@ -144,6 +156,7 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
         weights=str(checkpoint.weights) if checkpoint.weights else None,
         architecture=modelconfig.architecture(config) or _text(config.get("model_type")),
         quantization=modelconfig.quantization(config),
+        sharding=_readable(lambda: _sharding(checkpoint)),
         adapter=_readable(lambda: _adapter(subject)),
         training=_training(checkpoint, history),
         lineage=tuple(lineage),
@@ -165,7 +178,7 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
     )
     return replace(
         described,
-        shards=len(weights.files_of(checkpoint.weights)),
+        shards=len(checkpoint.weight_files),
         parameters=dtypes.total(),
         size_bytes=sum(each.size_bytes for each in stored),
         dtypes=dict(dtypes.most_common()),
@@ -174,6 +187,14 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
         if with_tensors
         else None,
     )
+
+
+def _sharding(checkpoint: Checkpoint) -> ShardingInfo | None:
+    shards = checkpoint.shards
+    if shards is None:
+        return None
+    path = str(checkpoint.shard_folders[0])
+    return ShardingInfo(path, shards.format, shards.ranks, shards.step, shards.dtype.name)
 
 
 def _adapter(subject: Subject) -> AdapterInfo | None:
@@ -249,6 +270,11 @@ def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]
         return (subject.recover_command,)
     if any(each.severity == "error" for each in findings):
         return ()  # each error has its own next step
+    if subject.checkpoint.is_sharded:
+        described = subject.checkpoint.config or subject.checkpoint.adapter_config
+        return (
+            wording.command("consolidate", subject.name, *([] if described else ["--as", "raw"])),
+        )
     if (training := subject.checkpoint.training) and not training.is_finished:
         return (wording.command("resume-train", subject.checkpoint.home.parent),)
     if subject.checkpoint.kind == "adapter" and not codes & {

@@ -18,7 +18,7 @@ from ckpt.ops import adapter_repair, bases, destination, model_files
 from ckpt.ops.foundation import Foundation, open_foundation
 from ckpt.ops.guard import Guard
 from ckpt.ops.verify import Verification, Verifier
-from ckpt.store import atomic, locate
+from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike
 
@@ -87,11 +87,12 @@ def merge(
 
     measures, verification = Measures(), None
     if not dry_run:
-        with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
-            measures = executor.execute(plan, staging, chosen_device, progress)
+        with executor.writing(
+            plan, target, force=force, device=chosen_device, progress=progress
+        ) as written:
+            measures = written.measures
             seconds, peak_bytes = time.monotonic() - started, devices.peak_memory_bytes()
-            verification = verifier.run(staging.path) if verifier else None
-            staging.commit(plan.manifest)
+            verification = verifier.run(written.staging.path) if verifier else None
     else:
         seconds, peak_bytes = time.monotonic() - started, devices.peak_memory_bytes()
 

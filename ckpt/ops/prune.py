@@ -91,19 +91,19 @@ def prune(
     )
 
 
-def _is_state(name: str) -> bool:
-    return name.startswith(f"{filenames.STATE}/")
-
-
 def _state_bytes(checkpoint: Checkpoint) -> int:
     files = checkpoint.manifest.files if checkpoint.manifest else {}
-    return sum(record.size for name, record in files.items() if _is_state(name))
+    return sum(record.size for name, record in files.items() if filenames.is_our_state(name))
 
 
 def _strip(checkpoint: Checkpoint) -> None:
     """A new folder takes its place, so that a kill leaves one or the other whole."""
     assert checkpoint.manifest is not None
-    kept = {n: record for n, record in checkpoint.manifest.files.items() if not _is_state(n)}
+    kept = {
+        n: record
+        for n, record in checkpoint.manifest.files.items()
+        if not filenames.is_our_state(n)
+    }
     size_bytes = sum(record.size for record in kept.values())
     with atomic.staged(checkpoint.folder, size_bytes=size_bytes, force=True) as staging:
         for name in (name for name in kept if (checkpoint.folder / name).exists()):

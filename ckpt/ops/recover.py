@@ -12,10 +12,11 @@ from ckpt.checks import adapters as adapter_checks
 from ckpt.checks import stages
 from ckpt.checks.finding import Finding
 from ckpt.checks.stages import Given
-from ckpt.engine import devices, executor
+from ckpt.engine import executor
 from ckpt.engine.executor import Progress
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
 from ckpt.errors import CkptError, plain_errors
+from ckpt.formats.dtypes import DType
 from ckpt.lora import adapter as lora_adapter
 from ckpt.lora import embedded
 from ckpt.lora.adapter import Adapter
@@ -25,8 +26,8 @@ from ckpt.lora.draft import Draft
 from ckpt.lora.keys import Role
 from ckpt.ops import adapter_files, adapter_repair, bases, destination, foundation, model_files
 from ckpt.ops.guard import Guard
-from ckpt.store import atomic, locate
-from ckpt.store.checkpoint import Checkpoint, main_dtype
+from ckpt.store import locate
+from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike
 from ckpt.store.manifest import Lineage, Root
 
@@ -67,17 +68,59 @@ def recover(
     """
     if kind not in (None, "model", "adapter"):
         raise ValueError(f"kind must be 'model' or 'adapter', not {kind!r}")
-    if alpha is not None and not (math.isfinite(alpha) and alpha > 0):
-        raise ValueError(f"alpha must be a positive number, not {alpha!r}")
+    check_alpha(alpha)
     guard, new_dtype = Guard(allow), destination.parse_dtype(dtype)
     source = locate.checkpoint(path, "recover", adapter=adapter_name)
+    kind = kind or ("adapter" if source.kind == "adapter" else "model")
+    if source.is_sharded and source.kind != "adapter" and not embedded.has_lora(source):
+        message = f"{source.name} holds a model's shards, which need joining and no repair."
+        raise CkptError("wrong-kind", message, wording.command("consolidate", source.name))
+    earlier = locate.checkpoint(previous, "recover") if previous is not None else None
+    made, inputs = plan(
+        source, kind, base, alpha, earlier, adapter_name, new_dtype, DEFAULT_SHARD_BYTES, guard
+    )
+    target = destination.choose(output, source, "recovered", inputs, force)
+    if not dry_run:
+        measures = executor.write(made, target, force=force, progress=progress)
+        stored = max(made.recipes, key=lambda recipe: recipe.size_bytes).dtype
+        guard.admit(model_files.rounding_findings(measures, stored))
+    report = guard.report
+    return RecoverResult(
+        output=str(target),
+        source=source.name,
+        kind=kind,
+        dry_run=dry_run,
+        files=made.file_names,
+        size_bytes=made.size_bytes,
+        found=(*source.notes, *(report.found or ["Nothing that needs a repair."])),
+        changed=tuple(report.changed),
+        assumed=tuple(report.assumed),
+        findings=tuple(guard.warnings),
+    )
+
+
+def check_alpha(alpha: float | None) -> None:
+    if alpha is not None and not (math.isfinite(alpha) and alpha > 0):
+        raise ValueError(f"alpha must be a positive number, not {alpha!r}")
+
+
+def plan(
+    source: Checkpoint,
+    kind: Literal["model", "adapter"],
+    base: PathLike | None,
+    alpha: float | None,
+    earlier: Checkpoint | None,
+    adapter_name: str | None,
+    dtype: DType | None,
+    shard_bytes: int,
+    guard: Guard,
+) -> tuple[Plan, list[Checkpoint]]:
+    """With the other checkpoints that it reads."""
     is_adapter = source.kind == "adapter"
-    kind = kind or ("adapter" if is_adapter else "model")
     if kind == "adapter":  # one that needs a changed base is as good afterwards as before
         guard.allow.add("adapter-alters-base")
     if is_adapter:
         source = adapter_repair.admit(source, guard, adapter_name)
-    earlier = locate.checkpoint(previous, "recover") if previous is not None else None
     if earlier and (is_adapter or kind == "adapter"):
         message = "--previous adds a first stage to a model with LoRA inside, and gives a model."
         command = wording.command("stack", earlier.name, source.name)
@@ -85,43 +128,21 @@ def recover(
 
     if kind == "adapter":
         start = bases.if_at_hand(base, source)
-        plan = _plan_adapter(
-            source, is_adapter, start, base is not None, alpha, adapter_name, guard
+        made = _plan_adapter(
+            source, is_adapter, start, base is not None, alpha, adapter_name, dtype, guard
         )
     elif is_adapter:
         start = bases.required(base, source)
         opened = foundation.open_foundation(start, guard)
         given = opened.stages([source], guard, adapter_name, alpha)
-        plan, _ = model_files.plan_model(opened, given, guard, new_dtype, DEFAULT_SHARD_BYTES)
+        made, _ = model_files.plan_model(opened, given, guard, dtype, shard_bytes)
     else:
         start = bases.given(base, source) if base is not None else None
         opened = foundation.open_foundation(
             source, guard, origin=start, alpha=alpha, previous=earlier, adapter_name=adapter_name
         )
-        plan, _ = model_files.plan_model(opened, [], guard, new_dtype, DEFAULT_SHARD_BYTES)
-
-    inputs = [each for each in (start, earlier) if each]
-    target = destination.choose(output, source, "recovered", inputs, force)
-    if not dry_run:
-        with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
-            measures = executor.execute(plan, staging, devices.Cpu(), progress)
-            staging.commit(plan.manifest)
-        guard.admit(
-            model_files.rounding_findings(measures, new_dtype or main_dtype(source.tensors))
-        )
-    report = guard.report
-    return RecoverResult(
-        output=str(target),
-        source=source.name,
-        kind=kind,
-        dry_run=dry_run,
-        files=plan.file_names,
-        size_bytes=plan.size_bytes,
-        found=(*source.notes, *(report.found or ["Nothing that needs a repair."])),
-        changed=tuple(report.changed),
-        assumed=tuple(report.assumed),
-        findings=tuple(guard.warnings),
-    )
+        made, _ = model_files.plan_model(opened, [], guard, dtype, shard_bytes)
+    return made, [each for each in (start, earlier) if each]
 
 
 def _plan_adapter(
@@ -131,6 +152,7 @@ def _plan_adapter(
     base_was_given: bool,
     alpha: float | None,
     adapter_name: str | None,
+    dtype: DType | None,
     guard: Guard,
 ) -> Plan:
     draft = foundation.draft_for_checks(base)
@@ -153,10 +175,10 @@ def _plan_adapter(
     if base is not None:
         held = stages.lineage_of(base)
         guard.admit(stages.check(stages.with_ancestors([given], held), base, held))
-    plan = adapter_files.plan_copy(repaired, lineage.then(given.stage))
-    plan.other_files.update(adapter_files.companions_of(source.home))
-    plan.other_files.update({file.name: file for file in source.side_files()})
-    return plan
+    made = adapter_files.plan_copy(repaired, lineage.then(given.stage), dtype=dtype)
+    made.other_files.update(adapter_files.companions_of(source.home))
+    made.other_files.update({file.name: file for file in source.side_files()})
+    return made
 
 
 def _pulled_out(

@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from ckpt.checks import stages
 from ckpt.checks.finding import Finding
 from ckpt.checks.stages import Given
-from ckpt.engine import devices, executor
+from ckpt.engine import executor
 from ckpt.errors import CkptError, plain_errors
+from ckpt.formats.tensor import main_dtype
 from ckpt.lora import adapter as lora_adapter
 from ckpt.lora import stacking
 from ckpt.lora.apply import apply
 from ckpt.lora.draft import Draft
 from ckpt.ops import adapter_files, adapter_repair, bases, destination, foundation
 from ckpt.ops.guard import Guard
-from ckpt.store import atomic, locate
-from ckpt.store.checkpoint import Checkpoint, main_dtype
+from ckpt.store import locate
+from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike
 from ckpt.store.manifest import Lineage, Root, Stage
 
@@ -79,15 +80,16 @@ def stack(
     for each in given:  # a later stage's tokenizer holds the earlier changes too
         plan.other_files = adapter_files.companions_of(each.checkpoint.home, plan.other_files)
     if not dry_run:
-        with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
-            executor.execute(plan, staging, devices.Cpu())
-            written = lora_adapter.read(replace(Checkpoint.at(staging.path), name=str(target)))
+        with executor.writing(plan, target, force=force) as files:
+            written = lora_adapter.read(
+                replace(Checkpoint.at(files.staging.path), name=str(target))
+            )
             if draft and in_turn:
                 _check_outline(draft, in_turn, written)
             members = tuple(each.stage for each in given)
             lineage = given[0].ancestry or Lineage(Root(name))
             stage = Stage(written.id, str(target.resolve()), members=members)
-            staging.commit(replace(plan.manifest, lineage=lineage.then(stage)))
+            plan.manifest = replace(plan.manifest, lineage=lineage.then(stage))
     chosen = [note for source in sources for note in source.notes]
     return StackResult(
         output=str(target),

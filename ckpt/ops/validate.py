@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckpt import wording
-from ckpt.checks import contents, finding, headers, loading, pairing, resuming, runs, tokens
+from ckpt.checks import (
+    contents,
+    finding,
+    headers,
+    loading,
+    pairing,
+    resuming,
+    runs,
+    sharding,
+    tokens,
+)
 from ckpt.checks.finding import Finding
-from ckpt.checks.subject import Subject
+from ckpt.checks.subject import Check, Subject
 from ckpt.errors import CkptError, plain_errors
 from ckpt.ops import bases
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike, Several
 from ckpt.store.runs import Run
-
-Check = Callable[[Subject], Iterable[Finding]]
 
 # Errors that a trainer can resume through: it builds the model itself, and loads these weights.
 _RESUMABLE_DESPITE = (
@@ -30,7 +38,14 @@ _RESUMABLE_DESPITE = (
     "quant-config-stale",
 )
 # Damage that an earlier checkpoint of the run may be free of.
-_DAMAGE = ("file-empty", "file-truncated", "file-corrupt", "tensor-nonfinite", "shard-missing")
+_DAMAGE = (
+    "file-empty",
+    "file-truncated",
+    "file-corrupt",
+    "tensor-nonfinite",
+    "shard-missing",
+    "zero-inconsistent",
+)
 
 
 @dataclass(frozen=True)
@@ -146,16 +161,19 @@ class _Examiner:
             tokens.tokens_have_rows,
             tokens.generation_stops,
         ]
-        checks.append(resuming.state_readable)
+        checks += [resuming.state_readable, sharding.state_readable]
         if not self.quick and subject.is_readable:
             damage = finding.run([contents.weight_bytes, contents.zero_body], subject)
             findings += damage
             checks.append(resuming.state_bytes)
             if subject.checkpoint.kind == "adapter":
                 checks += [] if damage else [contents.untrained, contents.partial_rows]
-            elif all(each.severity != "error" for each in findings):
+            elif not subject.checkpoint.is_sharded and all(
+                each.severity != "error" for each in findings
+            ):
                 checks += [loading.fits_its_class, loading.tied_weights_equal]
-        return list(dict.fromkeys(findings + finding.run(checks, subject)))
+        found = list(dict.fromkeys(findings + finding.run(checks, subject)))
+        return sharding.pointing_to_shards(subject.checkpoint, found)
 
     def _with_base(
         self, subject: Subject, findings: list[Finding]

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt import wording
 from ckpt.checks.stages import Given
-from ckpt.engine import devices, executor
+from ckpt.engine import executor
 from ckpt.errors import CkptError
 from ckpt.formats.dtypes import DType
+from ckpt.formats.tensor import main_dtype
 from ckpt.lora import architecture
 from ckpt.lora.draft import Draft
 from ckpt.ops import adapter_files
 from ckpt.ops.foundation import Foundation
-from ckpt.store import atomic, modelconfig
-from ckpt.store.checkpoint import main_dtype
+from ckpt.store import modelconfig
 
 if TYPE_CHECKING:
     import torch
@@ -182,9 +182,7 @@ def _wrap(model: Any, given: Given) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "adapter")
         plan = adapter_files.plan_copy(given.adapter, base_is_final=True)
-        with atomic.staged(folder) as staging:
-            executor.execute(plan, staging, devices.Cpu())
-            staging.commit(plan.manifest)
+        executor.write(plan, folder)
         return peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu").eval()
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes, filenames, hub, jsonfile, weights
+from ckpt.formats import filenames, hub, jsonfile, shard_folders, weights
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.shards import Shards
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.store import manifest
 from ckpt.store.history import History
@@ -20,6 +21,7 @@ from ckpt.store.manifest import Training
 Kind = Literal["model", "adapter", "weights", "empty"]
 
 _LORA_A = re.compile(r"(.+)\.lora_(?:embedding_)?A(?:\.|$)")
+_PEFT_OWN = re.compile(r"\.lora_|\.modules_to_save\.|\.trainable_tokens_delta")
 _OTHER_TRAINERS_RESULTS = ("eval_results.json", "predict_results.json")
 
 
@@ -28,16 +30,46 @@ class Checkpoint:
     """Nothing is read until it is asked for, and a faulty file raises `CkptError` only then."""
 
     folder: Path
-    weights: Path | None  # the file or index that a loader would read
+    weights: Path | None  # the file or index that a loader would read, or a folder of shards
     name: str  # as the user would type it
     # Where the tokenizer and training state are: above `folder` for an adapter saved by name.
     home: Path
     snapshot: hub.Snapshot | None = None
     notes: tuple[str, ...] = ()  # how it was picked, where that was not as typed
+    named_shards: tuple[Path, ...] = ()  # folders of rank files, where the user chose them
+    with_frozen: bool = False  # whether shards of a LoRA run stand for the whole model
 
     @classmethod
     def at(cls, folder: Path, *, prefer_adapter: bool = False) -> Checkpoint:
-        return cls(folder, _find_weights(folder, prefer_adapter), str(folder), folder)
+        found = _find_weights(folder, prefer_adapter)
+        if found != folder:
+            return cls(folder, found, str(folder), folder)
+        home = shard_folders.home_of(folder)
+        return cls(home, folder, str(folder), home, named_shards=(folder,))
+
+    @cached_property
+    def shard_folders(self) -> tuple[Path, ...]:
+        """Rank files: in place of whole weights, or beside them."""
+        found = None if self.named_shards else shard_folders.find(self.home)
+        return (found,) if found else self.named_shards
+
+    @cached_property
+    def shards(self) -> Shards | None:
+        return shard_folders.read(self.shard_folders) if self.shard_folders else None
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its tensors come from the rank files."""
+        return self.weights is not None and self.weights.is_dir() and bool(self.shard_folders)
+
+    def as_sharded(self) -> Checkpoint:
+        return self if self.is_sharded else replace(self, weights=self.shard_folders[0])
+
+    @property
+    def weight_files(self) -> list[Path]:
+        if self.is_sharded and self.shards:
+            return list(self.shards.files)
+        return weights.files_of(self.weights) if self.weights else []
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
@@ -45,7 +77,23 @@ class Checkpoint:
             return self.snapshot.remote_weights[1]
         if self.weights is None:
             raise self._no_weights()
+        if self.is_sharded and self.shards:
+            return self._adapter_in_shards or self.shards.tensors
         return weights.read(self.weights)
+
+    @cached_property
+    def _adapter_in_shards(self) -> dict[str, LazyTensor]:
+        """Empty unless the run trained a LoRA and nothing that an adapter could not hold."""
+        assert self.shards is not None
+        tensors, trained = self.shards.tensors, self.shards.trained
+        if self.with_frozen or not any(map(_LORA_A.match, trained or tensors)):
+            return {}
+        if not holds_lora_inside(tensors):  # the frozen weights were left out, but not buffers
+            buffers = self.shards.buffers
+            return {n: t for n, t in tensors.items() if n not in buffers or _PEFT_OWN.search(n)}
+        if trained is None or not all(_PEFT_OWN.search(n) or n.endswith(".bias") for n in trained):
+            return {}
+        return {n: t for n, t in tensors.items() if n in trained or _PEFT_OWN.search(n)}
 
     @cached_property
     def config(self) -> Json | None:
@@ -74,6 +122,8 @@ class Checkpoint:
             return "empty"
         if filenames.is_adapter_file(self.weights.name):
             return "adapter"
+        if self.is_sharded:
+            return self._kind_of_shards()
         named_as_model = self.weights.name in weights.MODEL_FILES
         has_config = (self.folder / filenames.CONFIG).exists()
         try:
@@ -86,6 +136,15 @@ class Checkpoint:
             if not holds_lora_inside(self.tensors) and 2 * len(with_lora) >= len(self.tensors):
                 return "adapter"
         return "model" if named_as_model or has_config else "weights"
+
+    def _kind_of_shards(self) -> Kind:
+        has_config = (self.folder / filenames.CONFIG).exists()
+        is_adapter = (self.folder / filenames.ADAPTER_CONFIG).exists() and not has_config
+        with contextlib.suppress(CkptError):
+            is_adapter = is_adapter or bool(self._adapter_in_shards)
+        if is_adapter and not self.with_frozen:
+            return "adapter"
+        return "model" if has_config else "weights"
 
     @property
     def is_remote(self) -> bool:
@@ -153,27 +212,15 @@ def holds_lora_inside(tensors: Tensors) -> bool:
     return 2 * len(wrapped) > len(modules)
 
 
-def main_dtype(tensors: Tensors) -> dtypes.DType:
-    """The float dtype that most of the values have."""
-    elements: Counter[dtypes.DType] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype.is_plain_float:
-            elements[tensor.dtype] += tensor.elements
-    return elements.most_common(1)[0][0] if elements else dtypes.F32
-
-
-def standard_weights(folder: Path, names: tuple[str, ...]) -> Path | None:
-    paths = (folder / name for name in names)
-    return next((path for path in paths if path.exists() or path.is_symlink()), None)
-
-
 def _find_weights(folder: Path, prefer_adapter: bool) -> Path | None:
-    model = standard_weights(folder, weights.MODEL_FILES)
-    adapter = standard_weights(folder, weights.ADAPTER_FILES)
+    model = weights.standard(folder, weights.MODEL_FILES)
+    adapter = weights.standard(folder, weights.ADAPTER_FILES)
     if adapter and (prefer_adapter or not (folder / filenames.CONFIG).exists()):
         return adapter
     if model or adapter:
         return model or adapter
+    if shards := shard_folders.find(folder):
+        return shards
     loose = _loose_weight_files(folder)
     # With an adapter's config, one stray file is a side file and the adapter itself is missing.
     alone = len(loose) == 1 and not (folder / filenames.ADAPTER_CONFIG).exists()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, hub, weights
-from ckpt.store.checkpoint import Checkpoint, standard_weights
+from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run, is_ours, named_adapters, open_folder
 
 PathLike = str | os.PathLike[str]
@@ -63,8 +63,36 @@ def checkpoint(
         found = _noted(adapters[0], f"Using {adapters[0].name}, the only adapter there.")
     chosen = _one(found)
     if prefer_adapter and chosen.weights and chosen.weights.name in weights.MODEL_FILES:
-        beside = standard_weights(chosen.folder, weights.ADAPTER_FILES)
+        beside = weights.standard(chosen.folder, weights.ADAPTER_FILES)
         return replace(chosen, weights=beside) if beside else chosen
+    return chosen
+
+
+def sharded(specs: Sequence[PathLike]) -> Checkpoint:
+    """The save whose rank files are at these paths, which are those of one node or of several."""
+    nodes = list(map(_with_shards, specs)) or [_with_shards(None)]
+    # Only the first node has the config and the log.
+    nodes.sort(key=lambda node: -sum(1 for _ in node.home.glob("*.json")))
+    folders = tuple(dict.fromkeys(folder for node in nodes for folder in node.shard_folders))
+    first = replace(nodes[0], named_shards=folders) if len(nodes) > 1 else nodes[0]
+    return first.as_sharded()
+
+
+def _with_shards(spec: PathLike | None) -> Checkpoint:
+    if spec is not None and Path(spec).is_file():
+        spec = Path(spec).parent  # one rank's file stands for them all
+    found = survey(spec)
+    if isinstance(found, Run) and (newest := found.newest_with_shards):
+        return _noted(newest, f"Using {newest.name}, the run's newest checkpoint with shards.")
+    chosen = checkpoint(spec, "consolidate")
+    if not chosen.shard_folders:
+        if chosen.weights is None:
+            _ = chosen.tensors  # which says what is there instead
+        message = f"{chosen.name} holds no ZeRO or DCP shards, and no training state of ckpt."
+        fix = f"Its weights are whole already: {wording.command('inspect', chosen.name)}"
+        if chosen.snapshot:
+            fix = "Shards are not fetched from the Hub. Download them, and give their folder."
+        raise CkptError("wrong-kind", message, fix)
     return chosen
 
 
@@ -121,7 +149,7 @@ def local_base(recorded: str, near: Path) -> Path | None:
         folders = [start / path for start in starts if (start / path).is_dir()]
     except (OSError, ValueError):  # not a possible path on this system
         return None
-    return next((f for f in folders if standard_weights(f, weights.MODEL_FILES)), None)
+    return next((f for f in folders if weights.standard(f, weights.MODEL_FILES)), None)
 
 
 def after_move(name: str, old_run: str, run: Path) -> str:
@@ -133,6 +161,14 @@ def after_move(name: str, old_run: str, run: Path) -> str:
         if moved.exists():
             return str(moved)
     return name
+
+
+def start_of_run(saved: Checkpoint) -> str | None:
+    """The model that a run of ours started from, wherever it is now."""
+    training = saved.training
+    if training is None or not training.start.name:
+        return None
+    return after_move(training.start.name, training.folder, saved.home.resolve().parent)
 
 
 def is_findable(recorded: str | None, near: Path) -> bool:
@@ -190,7 +226,7 @@ def _in_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | None:
     if run := Run.at(folder, adapter):
         return run
     found = open_folder(folder, adapter)
-    return found if found.kind in ("model", "adapter") else None
+    return found if found.is_sharded or found.kind in ("model", "adapter") else None
 
 
 def _below(folder: Path, adapter: str | None, depth: int) -> Iterator[Checkpoint | Run]:

@@ -89,12 +89,19 @@ class Run:
             if finished and "its final name" not in save.lacks:
                 saves[index] = replace(save, lacks=())
         top = open_folder(folder, adapter)
-        standard = top.weights and top.kind in ("model", "adapter")
+        standard = top.weights and top.kind in ("model", "adapter") and not top.is_sharded
         return cls(folder, top if standard else None, tuple(saves))
 
     @property
     def newest_whole(self) -> Save | None:
         return next((save for save in reversed(self.saves) if save.is_whole), None)
+
+    @property
+    def newest_with_shards(self) -> Checkpoint | None:
+        """One that was cut off counts only if there is no other, as on a second node."""
+        saves = [save for save in self.saves if save.checkpoint.shard_folders]
+        saves = [save for save in saves if not save.lacks] or saves
+        return saves[-1].checkpoint if saves else None
 
     @cached_property
     def history(self) -> History | None:

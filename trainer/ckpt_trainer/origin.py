@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckpt import wording
 from ckpt.checks.stages import Given
-from ckpt.engine import devices, executor
+from ckpt.engine import executor
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES
 from ckpt.errors import CkptError
 from ckpt.formats import filenames
@@ -16,7 +16,7 @@ from ckpt.lora import embedded
 from ckpt.ops import adapter_files, adapter_repair, foundation, model_files
 from ckpt.ops.foundation import Foundation
 from ckpt.ops.guard import Guard
-from ckpt.store import atomic, disk, fingerprint, locate
+from ckpt.store import disk, fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 from ckpt_trainer.config import TrainConfig
@@ -74,10 +74,8 @@ def prepare(
             f"Merging the earlier stages into the model: {', '.join(e.stage.name for e in pinned)}."
         )
         plan, _ = model_files.plan_model(opened, pinned, guard, None, DEFAULT_SHARD_BYTES)
-        with atomic.staged(run / MERGED, size_bytes=plan.size_bytes) as staging:
-            executor.execute(plan, staging, devices.Cpu())
-            staging.commit(plan.manifest)
-        model = str(staging.target)
+        executor.write(plan, run / MERGED)
+        model = str((run / MERGED).resolve())
     return Origin(start, opened.lineage.then(*(each.stage for each in pinned)), model, continued)
 
 
@@ -124,7 +122,5 @@ def _pin(config: TrainConfig, opened: Foundation, parents: Path, guard: Guard, n
         )
         plan = adapter_files.plan_copy(replace(each.adapter, config=unnamed), lineage)
         plan.other_files.update(adapter_files.companions_of(each.checkpoint.home))
-        with atomic.staged(parents / (CONTINUED if is_continued else f"{number:03}")) as staging:
-            executor.execute(plan, staging, devices.Cpu())
-            staging.commit(plan.manifest)
+        executor.write(plan, parents / (CONTINUED if is_continued else f"{number:03}"))
         disk.sync_folder(parents.parent)

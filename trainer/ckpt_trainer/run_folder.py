@@ -11,8 +11,8 @@ from pathlib import Path
 from ckpt import wording
 from ckpt.checks import integrity
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
-from ckpt.store import atomic, disk, locate, retention, runs, training_state
+from ckpt.formats import filenames, training_state
+from ckpt.store import atomic, disk, locate, retention, runs
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Training
 from ckpt_trainer import config_file

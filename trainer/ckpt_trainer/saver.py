@@ -12,17 +12,17 @@ from pathlib import Path
 import torch
 
 from ckpt import wording
-from ckpt.engine import devices, executor
+from ckpt.engine import executor
 from ckpt.engine.plan import Plan
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes, values
+from ckpt.formats import dtypes, training_state, values
+from ckpt.formats.training_state import KINDS, Parameter
 from ckpt.lora import adapter as lora_adapter
 from ckpt.lora.updates import Recipe
-from ckpt.store import atomic, manifest, retention, training_state
+from ckpt.store import atomic, manifest, retention
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Manifest, Stage, Training
 from ckpt.store.runs import Run
-from ckpt.store.training_state import KINDS, Parameter
 from ckpt_trainer import rng, tensors
 from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.loadable import Loadable
@@ -148,15 +148,11 @@ class Saver:
             plan.other_files[training_state.INDEX] = training_state.encode_index(
                 self._index, snapshot.scalars
             )
-        with atomic.staged(target, size_bytes=plan.size_bytes) as staging:
-            executor.execute(plan, staging, devices.Cpu())
-            for other in range(1, self._ranks.size) if self._ranks.is_first else ():
-                staging.adopt(self._await_share(step, other))
-            staging.commit(
-                self._describe(staging.path, snapshot.training)
-                if self._ranks.is_first
-                else plan.manifest
-            )
+        with executor.writing(plan, target) as written:
+            if self._ranks.is_first:
+                for other in range(1, self._ranks.size):
+                    written.staging.adopt(self._await_share(step, other))
+                plan.manifest = self._describe(written.staging.path, snapshot.training)
         if self._ranks.is_first and self._config.save_total_limit:
             self._retire(self._config.save_total_limit)
         return target

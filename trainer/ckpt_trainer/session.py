@@ -15,13 +15,13 @@ import torch
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames
+from ckpt.formats.training_state import KINDS, SavedState
 from ckpt.lora import architecture
 from ckpt.lora.config import LoraConfig
 from ckpt.ops.guard import Guard
 from ckpt.store import atomic, disk, locate, modelconfig
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Training
-from ckpt.store.training_state import KINDS, SavedState
 from ckpt_trainer import (
     config_file,
     heap,

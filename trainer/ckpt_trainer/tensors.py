@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ckpt.formats import dtypes, values
-from ckpt.formats.tensor import LazyTensor
+from ckpt.formats.tensor import LazyTensor, built
 
 _PIECE_ELEMENTS = 1 << 22
 
@@ -18,7 +18,7 @@ def lazy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> LazyTensor:
         return tensor.detach().to("cpu", stored).reshape(-1).view(torch.uint8).numpy().data
 
     return LazyTensor(
-        dtypes.BY_NAME[str(stored).removeprefix("torch.")], tuple(tensor.shape), build=data
+        dtypes.BY_NAME[str(stored).removeprefix("torch.")], tuple(tensor.shape), reader=built(data)
     )
 
 

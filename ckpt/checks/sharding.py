@@ -1,0 +1,84 @@
+"""Whether the rank files of a distributed save are all there, sound, and of one moment."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckpt import wording
+from ckpt.checks import models
+from ckpt.checks.finding import Finding, finding, from_error
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
+from ckpt.formats import shard_folders
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.runs import Run
+
+_IN_THE_SHARDS = ("tensor-zero-size", "adapter-empty", "tensor-flattened", "adapter-partial-rows")
+
+
+def tag(subject: Subject) -> Iterator[Finding]:
+    checkpoint = subject.checkpoint
+    if checkpoint.named_shards or not checkpoint.shard_folders:
+        return
+    chosen, named = checkpoint.shard_folders[0], shard_folders.latest_tag(checkpoint.home)
+    if shard_folders.is_tag(chosen) and chosen not in (
+        checkpoint.home,
+        checkpoint.home / (named or ""),
+    ):
+        problem = (
+            "has no `latest` file"
+            if named is None
+            else f"has a `latest` file that names {named!r}, which is not there"
+        )
+        yield finding(
+            "zero-tag",
+            f"{checkpoint.home} {problem}. DeepSpeed would find nothing to load. ckpt takes "
+            f"{chosen.name}, which may be a save that was cut off.",
+            f"If that is the one that you want, write {chosen.name} into "
+            f"{checkpoint.home / shard_folders.LATEST}.",
+        )
+
+
+def state_readable(subject: Subject) -> Iterator[Finding]:
+    """For shards that lie beside whole weights, and that only a resume needs."""
+    checkpoint = subject.checkpoint
+    if checkpoint.is_sharded or checkpoint.training:
+        return
+    try:
+        _ = checkpoint.shards
+    except CkptError as error:
+        found = from_error(error)
+        yield replace(found, severity="note") if error.code == "zero-unsupported" else found
+
+
+def frozen_present(subject: Subject) -> Iterator[Finding]:
+    checkpoint = subject.checkpoint
+    config, shards = checkpoint.config, checkpoint.shards
+    if checkpoint.kind == "model" and config and shards and not shards.has_frozen:
+        absent = models.absent_by_name(config, subject.model_tensors)
+        yield from [frozen_absent(checkpoint, wording.some(absent))] if absent else []
+
+
+def frozen_absent(checkpoint: Checkpoint, what: str) -> Finding:
+    return finding(
+        "zero-frozen-absent",
+        f"The shards of {checkpoint.name} lack {what}: frozen weights were left out of the save.",
+        "Give the model that the run started from: "
+        + wording.command("consolidate", checkpoint.name, "--as", "model", "--base", "BASE"),
+    )
+
+
+def pointing_to_shards(checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:
+    """Values that never reached the weight file are still in the shards."""
+    if checkpoint.is_sharded or not any(each.code in _IN_THE_SHARDS for each in findings):
+        return findings
+    holder = checkpoint if checkpoint.shard_folders else None
+    with contextlib.suppress(CkptError):
+        run = None if holder else Run.at(checkpoint.home)
+        holder = holder or (run.newest_with_shards if run else None)
+    if holder is None:
+        return findings
+    fix = wording.command("recover" if checkpoint.kind == "adapter" else "consolidate", holder.name)
+    return [replace(each, fix=fix) if each.code in _IN_THE_SHARDS else each for each in findings]

@@ -1,0 +1,151 @@
+"""`ckpt consolidate`: the rank files of a distributed run become one folder that loads."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+from ckpt.checks import finding, headers, integrity, shard_contents, sharding
+from ckpt.checks.finding import Finding
+from ckpt.checks.subject import Subject
+from ckpt.engine import devices, executor
+from ckpt.engine.executor import Progress
+from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
+from ckpt.errors import CkptError, plain_errors
+from ckpt.formats import dtypes
+from ckpt.formats.shards import Shards
+from ckpt.formats.tensor import LazyTensor, built
+from ckpt.lora import keys
+from ckpt.lora.updates import Recipe
+from ckpt.ops import destination, recover, sharded_model
+from ckpt.ops.guard import Guard
+from ckpt.store import locate, manifest
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.locate import PathLike
+
+Kind = Literal["model", "adapter", "raw"]
+
+
+@dataclass(frozen=True)
+class ConsolidateResult:
+    output: str
+    source: str
+    kind: Kind
+    format: str  # such as "ZeRO-3"
+    ranks: int
+    step: int | None
+    dry_run: bool
+    files: tuple[str, ...]
+    size_bytes: int
+    dtype: str
+    tensors: int
+    seconds: float
+    peak_memory_bytes: int
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+@plain_errors()
+def consolidate(
+    *paths: PathLike,
+    base: PathLike | None = None,
+    output: PathLike | None = None,
+    kind: Kind | None = None,
+    dtype: str | None = None,
+    optimizer: bool = False,
+    alpha: float | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_BYTES,
+    adapter_name: str | None = None,
+    allow: Collection[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> ConsolidateResult:
+    """Join ZeRO shards, a DCP folder or our own training state into a model or an adapter.
+
+    Several paths are the folders of several nodes. `kind="raw"` keeps the state dict as it is, and
+    `optimizer` adds Adam's state by parameter name.
+    """
+    if kind not in (None, "model", "adapter", "raw"):
+        raise ValueError(f"kind must be 'model', 'adapter' or 'raw', not {kind!r}")
+    recover.check_alpha(alpha)
+    started, guard = time.monotonic(), Guard(allow)
+    new_dtype, shard_bytes = destination.parse_dtype(dtype), destination.parse_size(max_shard_size)
+    source = locate.sharded(paths)
+    shards = source.shards
+    assert shards is not None
+    guard.admit(finding.run([sharding.tag], Subject(source)))
+    if source.manifest:  # ours has hashes, where the others have CRCs
+        guard.admit(integrity.check(source))
+
+    kind = kind or ("adapter" if source.kind == "adapter" else "model")
+    inputs: list[Checkpoint] = []
+    if kind == "raw":
+        recipes = {name: Recipe.cast(t, new_dtype) for name, t in shards.tensors.items()}
+        plan = Plan(manifest.Manifest("weights", versions=manifest.library_versions([])))
+        plan.add_weights("model", recipes, shard_bytes)
+    elif kind == "adapter" or any(key.is_leaf for key in keys.parse(shards.tensors).values()):
+        plan, inputs = sharded_model.plan_with_lora(
+            source, kind, base, alpha, adapter_name, new_dtype, shard_bytes, guard
+        )
+    else:
+        guard.admit(f for f in headers.check(Subject(source)) if f.code != "zero-frozen-absent")
+        plan, inputs = sharded_model.plan(source, base, new_dtype, shard_bytes, guard)
+    written = plan.recipes
+    if optimizer:
+        plan.add_weights("optimizer", _adam_recipes(source, shards, kind, new_dtype))
+
+    folders = [Checkpoint.at(folder) for folder in source.shard_folders]
+    target = destination.choose(output, source, "consolidated", [*inputs, *folders], force)
+    if not dry_run:
+        # The CRCs are checked on another core while the output is written, and before its commit.
+        with ThreadPoolExecutor(1) as pool:
+            damage = pool.submit(lambda: list(shard_contents.check(shards, with_adam=optimizer)))
+            with executor.writing(plan, target, force=force, progress=progress):
+                guard.admit(damage.result())
+    return ConsolidateResult(
+        output=str(target),
+        source=source.name,
+        kind=kind,
+        format=shards.format,
+        ranks=shards.ranks,
+        step=shards.step or (source.history.step if source.history else None),
+        dry_run=dry_run,
+        files=plan.file_names,
+        size_bytes=plan.size_bytes,
+        dtype=max(written, key=lambda r: (r.dtype.is_plain_float, r.size_bytes)).dtype.name,
+        tensors=len(written),
+        seconds=time.monotonic() - started,
+        peak_memory_bytes=devices.peak_memory_bytes(),
+        notes=(*source.notes, *shards.notes, *guard.report.notes()),
+        findings=tuple(guard.warnings),
+    )
+
+
+def _adam_recipes(
+    source: Checkpoint, shards: Shards, kind: Kind, dtype: dtypes.DType | None
+) -> dict[str, Recipe]:
+    adam = shards.adam()
+    if adam is None:
+        message = f"{source.name} holds no state of Adam under the names of its parameters."
+        raise CkptError("resume-weights-only", message, "Leave --optimizer out.")
+    parsed = keys.parse(shards.tensors)
+    has_lora = any(key.is_leaf for key in parsed.values())
+    recipes = {}
+    for moment, tensors in adam.moments.items():
+        for name, tensor in tensors.items():
+            key = parsed[name]
+            spelled = name if kind == "raw" else key.canonical if has_lora else key.stem
+            # Squared gradients underflow in 16 bits, so moments are never narrowed.
+            recipes[f"{spelled}.{moment}"] = Recipe.cast(
+                tensor, dtype if dtype == dtypes.F32 else None
+            )
+    if adam.step is not None:
+        packed = struct.pack("<q", adam.step)
+        step = LazyTensor(dtypes.BY_CODE["I64"], (), reader=built(lambda: packed))
+        recipes["step"] = Recipe.copy_of(step)
+    return recipes
