@@ -31,9 +31,10 @@ def train_one_step(layers: int, folder: Path) -> None:
     model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
-    ids = torch.randint(1000, (1, 2))
-    engine.backward(engine(input_ids=ids, labels=ids).loss)
-    engine.step()
+    if layers <= 20:  # Adam's moments for more would not fit in 24 GB
+        ids = torch.randint(1000, (1, 2))
+        engine.backward(engine(input_ids=ids, labels=ids).loss)
+        engine.step()
     engine.save_checkpoint(str(folder))
     if engine.global_rank == 0:
         config.save_pretrained(folder)
