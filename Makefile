@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-elastic lint bench
 
 demo: $(READY)
 	$(BIN)/python -m fixtures.demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
+
+test-elastic: $(READY)
+	CKPT_WHOLE_MATRIX=1 $(BIN)/python -m pytest -q tests/trainer/test_elastic.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -86,7 +86,9 @@ def manifest_sizes(subject: Subject) -> Iterator[Finding]:
     for name, record in checkpoint.manifest.files.items():
         path = checkpoint.folder / name
         if not path.exists():
-            absent.append(path)
+            # People delete the state of a Trainer's old checkpoints.
+            if not (checkpoint.manifest.foreign and filenames.is_training_state(name)):
+                absent.append(path)
         elif path.stat().st_size != record.size:
             resized.append(path)
     if lost := [path for path in absent if filenames.is_payload(path.as_posix())]:

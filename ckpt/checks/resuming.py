@@ -16,6 +16,14 @@ from ckpt.store import trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import has_our_state, parts_in
 
+# Errors that a trainer can resume through: it builds the model itself, and loads these weights.
+RESUMABLE_DESPITE = (
+    "adapter-untrained",
+    "model-partial",
+    "remote-code-missing",
+    "vocab-mismatch",
+    "quant-config-stale",
+)
 # What is lost when a resume goes without each part.
 LOSSES = {
     "resume-weights-only": "the optimizer's moments",

@@ -12,6 +12,7 @@ import click
 
 from ckpt.cli.consolidate import consolidate
 from ckpt.cli.diff import diff
+from ckpt.cli.estimate import estimate
 from ckpt.cli.inspect import inspect
 from ckpt.cli.merge import merge
 from ckpt.cli.prune import prune
@@ -45,6 +46,7 @@ for command in (
     consolidate,
     train,
     resume_train,
+    estimate,
     prune,
 ):
     cli.add_command(command)

@@ -68,6 +68,17 @@ alpha = click.option(
 )
 
 
+def check_overrides(overrides: tuple[str, ...]) -> tuple[str, ...]:
+    if stray := [text for text in overrides if "=" not in text]:
+        raise click.UsageError(f"{stray[0]!r} is not of the form key=value.")
+    return overrides
+
+
+overrides = click.argument(
+    "overrides", nargs=-1, metavar="[KEY=VALUE]...", callback=lambda _c, _a, v: check_overrides(v)
+)
+
+
 def base(help_text: str) -> Callable[[Command], Command]:
     return click.option("--base", type=PATH, metavar="BASE", help=help_text)
 

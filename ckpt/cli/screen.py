@@ -72,8 +72,11 @@ class Screen:
             self.line()
             self.problem(each.severity, each.code, each.message, each.fix)
 
+    def bar(self, share: float, width: int = 40) -> str:
+        return ("█" if _has_unicode() else "#") * round(share * width)
+
     def sparkline(self, values: Sequence[float], width: int = 40) -> str:
-        levels = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-=*#"
+        levels = "▁▂▃▄▅▆▇█" if _has_unicode() else "_.-=*#"
         buckets = min(width, len(values))
         edges = [len(values) * index // buckets for index in range(buckets + 1)]
         means = [sum(values[a:b]) / (b - a) for a, b in itertools.pairwise(edges)]
@@ -114,6 +117,10 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def _has_unicode() -> bool:
+    return "utf" in (sys.stdout.encoding or "").lower()
 
 
 def _styled(text: str, style: str) -> str:

@@ -24,7 +24,7 @@ _trust = click.option("--trust-remote-code", is_flag=True, help="Let the model's
 
 @click.command()
 @click.argument("config", type=options.PATH, metavar="CONFIG.yaml")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@options.overrides
 @click.option("--resume", is_flag=True, help="Resume if the run has started, and start it if not.")
 @_nproc
 @_trust
@@ -42,13 +42,18 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool, **settings: An
 
     _run(
         lambda on_event: ckpt_trainer.train(config, *overrides, on_event=on_event, **settings),
-        overrides,
         as_json,
     )
 
 
 @click.command("resume-train")
 @click.argument("arguments", nargs=-1, type=options.PATH, metavar="[RUN] [KEY=VALUE]...")
+@click.option(
+    "--config",
+    type=options.PATH,
+    metavar="CONFIG.yaml",
+    help="Take over a checkpoint of transformers' Trainer, as a new run with this config.",
+)
 @click.option(
     "--weights-only", is_flag=True, help="Start a new optimizer, and keep the place in the data."
 )
@@ -63,24 +68,19 @@ def resume_train(arguments: tuple[str, ...], as_json: bool, **settings: Any) -> 
     Examples:
       ckpt resume-train runs/stage1
       ckpt resume-train per_device_train_batch_size=1 gradient_accumulation_steps=8
+      ckpt resume-train their-run/checkpoint-500 --config sft.yaml
     """
     import ckpt_trainer
 
     has_run = bool(arguments) and ("=" not in arguments[0] or os.path.isdir(arguments[0]))  # noqa: PTH112
-    run, overrides = arguments[0] if has_run else None, arguments[has_run:]
+    run, overrides = arguments[0] if has_run else None, options.check_overrides(arguments[has_run:])
     _run(
         lambda on_event: ckpt_trainer.resume(run, *overrides, on_event=on_event, **settings),
-        overrides,
         as_json,
     )
 
 
-def _run(
-    job: Callable[[Callable[[Event], None]], TrainResult], overrides: tuple[str, ...], as_json: bool
-) -> None:
-    if stray := [text for text in overrides if "=" not in text]:
-        raise click.UsageError(f"{stray[0]!r} is not of the form key=value.")
-
+def _run(job: Callable[[Callable[[Event], None]], TrainResult], as_json: bool) -> None:
     def watched() -> TrainResult:
         with _watcher() as on_event:
             return job(on_event)

@@ -33,6 +33,10 @@ class Written:
     staging: Staging
     measures: Measures
 
+    def add(self, plan: Plan) -> None:
+        """More files, which may be made from those that have been written."""
+        _execute(plan, self.staging, Cpu(), None)
+
 
 @contextlib.contextmanager
 def writing(

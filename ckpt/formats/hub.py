@@ -95,6 +95,14 @@ def fetch(hub_id: HubId, *, subfolder: str = "", headers_only: bool = False) -> 
         return Snapshot(folder)
 
 
+def fetch_config(hub_id: HubId) -> Path:
+    """The folder of its config.json, with nothing else downloaded."""
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(hub_id):
+        return Path(hf_hub_download(hub_id.repo, filenames.CONFIG, revision=hub_id.revision)).parent
+
+
 def _is_companion(name: str, prefix: str, headers_only: bool) -> bool:
     inner = name.removeprefix(prefix)
     if headers_only:

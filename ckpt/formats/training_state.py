@@ -38,17 +38,9 @@ def rank_stem(rank: int) -> str:
     return f"{filenames.STATE}/rank-{rank}"
 
 
-def even_slices(elements: int, world_size: int) -> tuple[Slice, ...]:
-    share = -(-elements // world_size)
-    starts = (min(rank * share, elements) for rank in range(world_size))
-    return tuple(
-        Slice(rank, start, min(share, elements - start)) for rank, start in enumerate(starts)
-    )
-
-
-def encode_index(parameters: dict[str, Parameter], optimizer: Json) -> bytes:
+def encode_index(parameters: dict[str, Parameter], ranks: int, optimizer: Json) -> bytes:
     listed = {name: asdict(parameter) for name, parameter in parameters.items()}
-    return jsonfile.encode({"optimizer": optimizer, "parameters": listed})
+    return jsonfile.encode({"ranks": ranks, "optimizer": optimizer, "parameters": listed})
 
 
 class SavedState:
@@ -86,8 +78,7 @@ class SavedState:
             ) from None
 
     def _as_shards(self) -> Shards:
-        listed = self._index["parameters"].values()
-        ranks = 1 + max(each["rank"] for entry in listed for each in entry["slices"])
+        ranks = self._index["ranks"]
         paths = {rank: self._path(rank) for rank in range(min(ranks, 1 << 20))}
         present = {rank: path for rank, path in paths.items() if path.exists()}
         shards.check_ranks(self._checkpoint / filenames.STATE, "state file", present, len(paths))

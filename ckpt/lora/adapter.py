@@ -320,3 +320,13 @@ def _without_repeats(every: Iterable[Saved]) -> tuple[Saved, ...]:
                 message = f"{saved.target} is saved twice with different values, once in {where}."
                 raise CkptError("side-weights", message, "Remove the copy that is out of date.")
     return tuple(first.values())
+
+
+def identity(checkpoint: Checkpoint) -> str | None:
+    """None for a variant that trains and that we cannot merge. Raises for a faulty adapter."""
+    try:
+        return read(checkpoint).id
+    except CkptError as error:
+        if error.code != "adapter-unsupported":
+            raise
+        return None

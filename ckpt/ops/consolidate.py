@@ -79,7 +79,7 @@ def consolidate(
     shards = source.shards
     assert shards is not None
     guard.admit(finding.run([sharding.tag], Subject(source)))
-    if source.manifest:  # ours has hashes, where the others have CRCs
+    if source.training:  # ours has hashes, where the others have CRCs
         guard.admit(integrity.check(source))
 
     kind = kind or ("adapter" if source.kind == "adapter" else "model")

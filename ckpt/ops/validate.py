@@ -29,14 +29,6 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike, Several
 from ckpt.store.runs import Run
 
-# Errors that a trainer can resume through: it builds the model itself, and loads these weights.
-_RESUMABLE_DESPITE = (
-    "adapter-untrained",
-    "model-partial",
-    "remote-code-missing",
-    "vocab-mismatch",
-    "quant-config-stale",
-)
 # Damage that an earlier checkpoint of the run may be free of.
 _DAMAGE = (
     "file-empty",
@@ -204,7 +196,7 @@ def _log_findings(subject: Subject) -> Iterable[Finding]:
 
 
 def _stops_resume(findings: list[Finding]) -> bool:
-    return any(f.severity == "error" and f.code not in _RESUMABLE_DESPITE for f in findings)
+    return any(f.severity == "error" and f.code not in resuming.RESUMABLE_DESPITE for f in findings)
 
 
 def _resumability(checkpoint: Checkpoint, findings: list[Finding]) -> Resumability:

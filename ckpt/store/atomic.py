@@ -161,7 +161,7 @@ def check_target(target: Path, *, force: bool, inputs: Iterable[Path] = ()) -> N
     if not real.exists() or (real.is_dir() and not any(real.iterdir())):
         return
     ours = manifest.read(real) if real.is_dir() else None
-    if ours is None:
+    if ours is None or ours.foreign:
         message = f"{target} already exists, and ckpt did not write it, so it is never replaced."
         raise CkptError("output-exists", message, elsewhere)
     if not force:

@@ -96,6 +96,19 @@ def _with_shards(spec: PathLike | None) -> Checkpoint:
     return chosen
 
 
+def model_config_folder(spec: str) -> Path:
+    """Where a model's config.json is. Its weights are not needed, and not downloaded."""
+    folder = Path(spec).expanduser()
+    if not folder.exists() and (hub_id := _as_hub_id(spec)):
+        return hub.fetch_config(hub_id)
+    if not (folder / filenames.CONFIG).is_file():
+        folder = checkpoint(spec, "estimate").folder
+    if not (folder / filenames.CONFIG).is_file():
+        message = f"{folder} has no {filenames.CONFIG}."
+        raise CkptError("wrong-kind", message, "Give a whole model. For an adapter, give its base.")
+    return folder
+
+
 def run_folder(spec: PathLike | None, verb: str) -> Path:
     """The run at `spec`, or the only one below it. It need not have a checkpoint yet."""
     folder = Path("." if spec is None else spec).expanduser()

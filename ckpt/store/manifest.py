@@ -85,12 +85,21 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Foreign:
+    """Marks another trainer's checkpoint, to which our callback added only the manifest."""
+
+    run: str
+    parameter_names: tuple[tuple[str, ...], ...]  # in the optimizer's groups and order
+
+
+@dataclass(frozen=True)
 class Manifest:
     kind: str
     lineage: Lineage = Lineage()
     files: dict[str, FileRecord] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     training: Training | None = None
+    foreign: Foreign | None = None
 
     def encode(self) -> bytes:
         body = {"format": FORMAT, "hash_algorithm": HASH_ALGORITHM, **asdict(self)}
@@ -146,7 +155,10 @@ def _decode(body: Json) -> Manifest:
     if recorded := body.get("training"):
         known = {each.name: recorded[each.name] for each in fields(Training)}
         training = Training(**{**known, "start": _decode_root(recorded["start"])})
-    return Manifest(body["kind"], lineage, files, body["versions"], training)
+    foreign = None
+    if recorded := body.get("foreign"):
+        foreign = Foreign(recorded["run"], tuple(map(tuple, recorded["parameter_names"])))
+    return Manifest(body["kind"], lineage, files, body["versions"], training, foreign)
 
 
 def _decode_root(entry: Json) -> Root:

@@ -156,7 +156,8 @@ def has_our_state(folder: Path) -> bool:
 
 
 def _has_listed_sizes(checkpoint: Checkpoint) -> bool:
-    files = checkpoint.manifest.files if checkpoint.manifest else {}
+    recorded = checkpoint.manifest
+    files = recorded.files if recorded and not recorded.foreign else {}
     paths = {
         checkpoint.folder / name: record
         for name, record in files.items()

@@ -42,7 +42,7 @@ _GLM4 = Trainer(
     "GLM-4 finetune_demo (probably)", "python finetune.py DATA MODEL CONFIG.yaml {step}"
 )
 OURS = Trainer("ckpt", "ckpt resume-train {shell}")
-_TRANSFORMERS = Trainer("transformers Trainer", "trainer.train(resume_from_checkpoint={python})")
+TRANSFORMERS = Trainer("transformers Trainer", "trainer.train(resume_from_checkpoint={python})")
 
 
 def identify(checkpoint: Checkpoint) -> Trainer | None:
@@ -66,8 +66,8 @@ def identify(checkpoint: Checkpoint) -> Trainer | None:
         return _PTUNING
     # The demo leaves no mark of its own.
     if "glm-4" in str(adapter.get("base_model_name_or_path")).lower():
-        return _GLM4 if adapter.get("target_modules") == ["query_key_value"] else _TRANSFORMERS
-    return _TRANSFORMERS
+        return _GLM4 if adapter.get("target_modules") == ["query_key_value"] else TRANSFORMERS
+    return TRANSFORMERS
 
 
 def swift_lora(home: Path) -> Json:

@@ -3,8 +3,40 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ckpt_trainer.api import resume, train
 from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.job import Event, TrainResult
 
-__all__ = ["Event", "TrainConfig", "TrainResult", "resume", "train"]
+if TYPE_CHECKING:
+    from ckpt_trainer.callback import CheckpointCallback, newest_checkpoint
+    from ckpt_trainer.estimating import Estimate, estimate
+
+__all__ = [
+    "CheckpointCallback",
+    "Estimate",
+    "Event",
+    "TrainConfig",
+    "TrainResult",
+    "estimate",
+    "newest_checkpoint",
+    "resume",
+    "train",
+]
+
+# These import torch and transformers, which the process that only launches the ranks is spared.
+_HOMES = {
+    "CheckpointCallback": "callback",
+    "newest_checkpoint": "callback",
+    "Estimate": "estimating",
+    "estimate": "estimating",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ckpt_trainer' has no attribute {name!r}")
+        return getattr(import_module(f"ckpt_trainer.{_HOMES[name]}"), name)

@@ -14,7 +14,7 @@ from ckpt.formats import filenames
 from ckpt.ops.guard import Guard
 from ckpt.store import locate, runs, trainers
 from ckpt.store.locate import PathLike
-from ckpt_trainer import config_file, launch
+from ckpt_trainer import config_file, launch, takeover
 from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.job import Job, OnEvent, TrainResult
 
@@ -33,20 +33,8 @@ def train(
 
     With `resume`, a run that has started goes on. Under torchrun, every rank calls this.
     """
-    source, beside = "the config", None
-    if isinstance(config, TrainConfig):
-        config = dict(vars(config))
-    elif not isinstance(config, Mapping):
-        source, beside = os.fspath(config), Path(config).parent
-        config = config_file.read(Path(config))
-        if "lora" in config and config["lora"] is None and not runs.is_ours(beside):
-            message = f"In {source}, `lora:` is empty, which could mean a LoRA or none."
-            raise CkptError(
-                "config-invalid", message, "Write `lora: {}` for the defaults, or remove the line."
-            )
-    built = config_file.anchored(
-        config_file.build(config_file.overridden(config, overrides), source), beside
-    )
+    settings, source, beside = config_file.given(config, overrides)
+    built = config_file.anchored(config_file.build(settings, source), beside)
     job = Job(built, resume, trust_remote_code=trust_remote_code, allow=tuple(Guard(allow).allow))
     return _start(job, nproc, on_event)
 
@@ -55,13 +43,24 @@ def train(
 def resume(
     run: PathLike | None = None,
     *overrides: str,
+    config: PathLike | Mapping[str, Any] | None = None,
     weights_only: bool = False,
     nproc: int = 1,
     trust_remote_code: bool = False,
     allow: Collection[str] = (),
     on_event: OnEvent | None = None,
 ) -> TrainResult:
-    """Go on with a run from its newest sound checkpoint, or from the one that `run` names."""
+    """Go on with a run from its newest sound checkpoint, or from the one that `run` names.
+
+    With `config`, `run` is a checkpoint of transformers' Trainer, and a new run takes it over.
+    """
+    allowed = tuple(Guard(allow).allow)
+    if config is not None:
+        settings, source, beside = config_file.given(config, overrides)
+        taken, settings = takeover.plan(run, settings)
+        built = config_file.anchored(config_file.build(settings, source), beside)
+        job = Job(built, False, None, weights_only, trust_remote_code, allowed, taken)
+        return _start(job, nproc, on_event)
     named = Path(run).resolve() if run is not None else None
     in_run = named is not None and named.name.startswith("checkpoint-") and named.is_dir()
     folder = named.parent if named and in_run else locate.run_folder(run, "resume-train")
@@ -77,7 +76,7 @@ def resume(
         config_file.anchored(config_file.build(settings, str(path))), output_dir=str(folder)
     )
     checkpoint = named.name if named and in_run else None
-    job = Job(built, True, checkpoint, weights_only, trust_remote_code, tuple(Guard(allow).allow))
+    job = Job(built, True, checkpoint, weights_only, trust_remote_code, allowed)
     return _start(job, nproc, on_event)
 
 
@@ -85,7 +84,8 @@ def _start(job: Job, nproc: int, on_event: OnEvent | None) -> TrainResult:
     if nproc < 1:
         raise ValueError("nproc must be at least 1")
     listener = on_event or (lambda _: None)
-    if nproc > 1:
+    # DeepSpeed patches torch for as long as its process lives, so it gets one of its own.
+    if nproc > 1 or (job.config.stage and "RANK" not in os.environ):
         return launch.launch(job, nproc, listener)
 
     from ckpt_trainer import session  # which imports torch and transformers
@@ -99,11 +99,13 @@ def _not_ours(folder: Path) -> CkptError:
     trainer = trainers.identify(newest.checkpoint) if newest else None
     if newest and trainer and trainer is not trainers.OURS:
         message = f"{folder} is a run of {trainer.name}, not of ckpt train."
-        return CkptError(
-            "wrong-kind",
-            message,
-            f"Resume it there: {trainer.resume_command(newest.checkpoint.home)}",
+        takeover.refuse_untrainable(newest.checkpoint, newest.checkpoint.config)
+        home = newest.checkpoint.home
+        fix = (
+            f"Resume it there: {trainer.resume_command(home)}\nOr take it over: "
+            + wording.command("resume-train", home, "--config", "CONFIG.yaml")
         )
+        return CkptError("wrong-kind", message, fix)
     command = wording.command("train", "CONFIG.yaml", f"output_dir={folder}", "--resume")
     message = f"{folder} lacks the {filenames.RUN_CONFIG} that ckpt train writes."
     return CkptError("not-found", message, f"Give the run's config again: {command}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ckpt.errors import CkptError
+from ckpt.store import modelconfig
 
 Column = Literal["messages", "prompt", "input", "response", "system", "text"]
 Schedule = Literal[
@@ -89,6 +90,15 @@ class TrainConfig:
     bf16: bool = _setting(False, "Compute in bf16. Trained weights stay in fp32.")
     fp16: bool = _setting(False, "Compute in fp16, with a loss scale.")
     gradient_checkpointing: bool = _setting(False, "Recompute activations to save memory.")
+    zero_stage: int | None = _setting(
+        None, "1, 2 or 3 shards the run with DeepSpeed. With 0, every rank holds all of it.", 0
+    )
+    offload: Literal["none", "optimizer", "all"] | None = _setting(
+        None, "What ZeRO keeps in host memory. `all` adds the weights, and needs stage 3."
+    )
+    deepspeed: str | dict[str, Any] | None = _setting(
+        None, "DeepSpeed settings, or their JSON file. `zero_stage` and `offload` overrule them."
+    )
     use_cpu: bool = _setting(False, "Leave the GPUs alone.")
     seed: int = _setting(42, "For the LoRA's start, the order of the data and dropout.", 0)
     full_determinism: bool = _setting(
@@ -124,6 +134,11 @@ class TrainConfig:
                 self.warmup_ratio, self.adam_beta1, self.adam_beta2
             )
             >= 1,
+            "the ZeRO stage must be 0, 1, 2 or 3": self.stage not in range(4),
+            "offload needs a zero_stage": self.offload not in (None, "none")
+            and not self.stage
+            and not isinstance(self.deepspeed, str),
+            "offload: all needs zero_stage: 3": self.offload == "all" and self.stage in (1, 2),
             "seed must be below 2**31": self.seed >= 2**31,
             "train_file names no file": not self.train_file,
             "eval_steps needs an eval_file": self.eval_steps and not self.eval_file,
@@ -150,6 +165,43 @@ class TrainConfig:
     @property
     def is_lora(self) -> bool:
         return self.lora is not None or self.continue_from is not None
+
+    @property
+    def bytes_per_value(self) -> int:
+        """In the arithmetic."""
+        return 2 if self.bf16 or self.fp16 else 4
+
+    def longest_sample(self, model_config: dict[str, Any]) -> int:
+        limit = modelconfig.lookup(model_config, "max_position_embeddings", "n_positions")
+        return self.max_length or min(2048, limit if type(limit) is int else 2048)
+
+    @property
+    def deepspeed_json(self) -> dict[str, Any]:
+        """Empty until the file has been read."""
+        return self.deepspeed if isinstance(self.deepspeed, dict) else {}
+
+    @property
+    def stage(self) -> int:
+        stage: int = self._zero_section.get("stage", 0)
+        return stage if self.zero_stage is None else self.zero_stage
+
+    @property
+    def offloaded(self) -> str:
+        def is_on(key: str) -> bool:
+            section = self._zero_section.get(key)
+            return isinstance(section, dict) and section.get("device", "none") != "none"
+
+        if self.offload or not self.stage:
+            return self.offload or "none"
+        if self.stage == 3 and is_on("offload_param"):
+            return "all"
+        is_legacy = self._zero_section.get("cpu_offload")
+        return "optimizer" if is_on("offload_optimizer") or is_legacy else "none"
+
+    @property
+    def _zero_section(self) -> dict[str, Any]:
+        section = self.deepspeed_json.get("zero_optimization")
+        return section if isinstance(section, dict) else {}
 
     @property
     def peak_learning_rate(self) -> float:

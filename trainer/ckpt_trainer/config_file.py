@@ -18,8 +18,10 @@ from typing import Any
 import yaml
 
 from ckpt.errors import CkptError
+from ckpt.formats import jsonfile
 from ckpt.formats.jsonfile import Json
-from ckpt.store.runs import RUN_CONFIG_MARK
+from ckpt.store import runs
+from ckpt.store.locate import PathLike
 from ckpt_trainer.config import TrainConfig
 
 _FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
@@ -74,6 +76,22 @@ def read(path: Path) -> Json:
         message = f"{path} does not hold settings of the form `key: value`."
         raise CkptError("config-invalid", message, "Each colon needs a space after it.")
     return settings
+
+
+def given(
+    config: PathLike | Mapping[str, Any] | TrainConfig, overrides: Iterable[str]
+) -> tuple[Json, str, Path | None]:
+    """The settings as the user gave them, what to call them, and the folder of their file."""
+    if isinstance(config, TrainConfig | Mapping):
+        settings = vars(config) if isinstance(config, TrainConfig) else config
+        return overridden(settings, overrides), "the config", None
+    path = Path(config)
+    settings = read(path)
+    if settings.get("lora", {}) is None and not runs.is_ours(path.parent):
+        message = f"In {path}, `lora:` is empty, which could mean a LoRA or none."
+        fix = "Write `lora: {}` for the defaults, or remove the line."
+        raise CkptError("config-invalid", message, fix)
+    return overridden(settings, overrides), str(path), path.parent
 
 
 def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> Json:
@@ -147,8 +165,12 @@ def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
     template = config.chat_template
     if template and "{" not in template:
         template = Path(anchor(template)).read_text(encoding="utf-8-sig")
+    deepspeed = config.deepspeed
+    if isinstance(deepspeed, str):  # kept with the run, like the template
+        deepspeed = jsonfile.read(Path(anchor(deepspeed)))
     return dataclasses.replace(
         config,
+        deepspeed=deepspeed,
         model_name_or_path=anchor(config.model_name_or_path),
         train_file=tuple(map(anchor, config.train_file)),
         eval_file=tuple(map(anchor, config.eval_file)),
@@ -164,7 +186,7 @@ def as_json(config: TrainConfig) -> Json:
 
 
 def encode(config: TrainConfig) -> bytes:
-    header = f"{RUN_CONFIG_MARK} wrote this, and resume-train reads it. Keep this line.\n"
+    header = f"{runs.RUN_CONFIG_MARK} wrote this, and resume-train reads it. Keep this line.\n"
     return (header + yaml.safe_dump(as_json(config), sort_keys=False, allow_unicode=True)).encode()
 
 
@@ -185,7 +207,8 @@ def _as(kind: Any, value: Any) -> Any:
     """`value` as that type. The ValueError says what it should have been."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _as(arguments[0], value)
+        is_mapping = isinstance(value, dict) and len(arguments) > 2  # of `str | dict | None`
+        return None if value is None else _as(arguments[is_mapping], value)
     if origin is typing.Literal:
         (value,) = (
             value

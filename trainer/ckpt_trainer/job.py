@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.takeover import Takeover
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Job:
     weights_only: bool = False
     trust_remote_code: bool = False
     allow: tuple[str, ...] = ()
+    takeover: Takeover | None = None
 
 
 @dataclass(frozen=True)

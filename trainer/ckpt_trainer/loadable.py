@@ -12,27 +12,31 @@ import torch
 
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes, filenames, jsonfile
+from ckpt.formats import filenames, jsonfile
+from ckpt.formats.tensor import LazyTensor
+from ckpt.formats.training_state import SavedState
 from ckpt.lora.updates import Recipe
 from ckpt.ops import adapter_files
 from ckpt.ops.companions import Companions
 from ckpt.store import modelconfig, tokenizer
 from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Manifest
 from ckpt_trainer import tensors
 from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.origin import CONTINUED, Origin
-from ckpt_trainer.strategy import Replicated, compute_dtype
+from ckpt_trainer.strategy import Strategy, compute_dtype
 
 
 class Loadable:
     def __init__(
-        self, strategy: Replicated, config: TrainConfig, folder: Path, origin: Origin
+        self, strategy: Strategy, config: TrainConfig, folder: Path, origin: Origin
     ) -> None:
         """`folder` is what the model was loaded from. It may be gone by the time of a save."""
         model, self._config = strategy.model, config
+        live = model.state_dict(keep_vars=True)
         if config.is_lora:
-            state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-            state.update(_frozen_extras(model, config, state))
+            state = peft.get_peft_model_state_dict(model, live, save_embedding_layers=False)
+            state.update(_frozen_extras(live, config, state))
             files = {
                 **adapter_files.companions_of(folder),
                 filenames.ADAPTER_CONFIG: _adapter_config(model, origin),
@@ -40,8 +44,8 @@ class Loadable:
         else:
             # A tied weight is stored under its first name only.
             seen: dict[int, tuple[str, torch.Tensor]] = {}
-            for name, tensor in model.state_dict().items():
-                seen.setdefault(tensor.data_ptr() or -len(seen), (name, tensor))
+            for name, tensor in live.items():
+                seen.setdefault(id(tensor), (name, tensor))
             state = dict(seen.values())
             files = {
                 n: f
@@ -53,12 +57,14 @@ class Loadable:
             files[tokenizer.TEMPLATE] = config.chat_template.encode()
         self._files = {n: f if isinstance(f, bytes) else f.read_bytes() for n, f in files.items()}
 
-        trained = {parameter.data_ptr(): name for name, parameter in strategy.parameters.items()}
-        self._trained = {
-            key: trained[t.data_ptr()] for key, t in state.items() if t.data_ptr() in trained
+        trained = {id(parameter): name for name, parameter in strategy.parameters.items()}
+        self._trained = {key: trained[id(t)] for key, t in state.items() if id(t) in trained}
+        self._others = {
+            key: strategy.whole(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
+            for key, tensor in state.items()
+            if key not in self._trained
         }
-        self._others = {key: tensor for key, tensor in state.items() if key not in self._trained}
-        self._shapes = {key: tensor.shape for key, tensor in state.items()}
+        self._shapes = strategy.shapes
         if unsaved := sorted(strategy.parameters.keys() - self._trained.values()):
             message = f"{unsaved[0]} would be trained, and PEFT would not save it."
             raise CkptError("config-invalid", message, "Check the options under `lora`.")
@@ -67,27 +73,26 @@ class Loadable:
         """Buffers, which a forward pass may change while a save is being written."""
         return {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._others.items()}
 
-    def add_to(
-        self, plan: Plan, masters: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]
-    ) -> None:
-        dtype = torch.float32 if self._config.is_lora else compute_dtype(self._config)
-        weights = {
-            key: tensors.lazy(masters[name].view(self._shapes[key]), dtype)
-            for key, name in self._trained.items()
-        }
-        weights.update({key: tensors.lazy(tensor) for key, tensor in others.items()})
-        recipes = {key: Recipe.copy_of(tensor) for key, tensor in weights.items()}
-        if self._config.is_lora:
+    def plan(self, state: SavedState, others: Mapping[str, torch.Tensor]) -> Plan:
+        """Streamed from the slices that the ranks have written, so that none holds the whole."""
+        is_lora, plan = self._config.is_lora, Plan(Manifest("share"), other_files=dict(self._files))
+        dtype = None if is_lora else tensors.stored_dtype(compute_dtype(self._config))
+        recipes = {key: Recipe.copy_of(tensors.lazy(tensor)) for key, tensor in others.items()}
+        for key, name in self._trained.items():
+            recipes[key] = Recipe.cast(state.whole("master", name), dtype)
+        if is_lora:
             plan.add_weights("adapter_model", recipes)
         else:
             plan.add_weights("model", recipes, DEFAULT_SHARD_BYTES)
-        plan.other_files.update(self._files)
+        return plan
 
-    def restore(self, strategy: Replicated, checkpoint: Checkpoint) -> None:
+    def weights_in(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+        """By the names of the parameters."""
+        stored = checkpoint.tensors
         for key, name in self._trained.items():
-            if key not in checkpoint.tensors or checkpoint.tensors[key].shape != self._shapes[key]:
+            if key not in stored or stored[key].shape != self._shapes[name]:
                 raise other_parameters(checkpoint, name)
-            tensors.fill(strategy.parameters[name], checkpoint.tensors[key])
+        return {name: stored[key] for key, name in self._trained.items()}
 
 
 def other_parameters(checkpoint: Checkpoint, name: str) -> CkptError:
@@ -104,13 +109,12 @@ def other_parameters(checkpoint: Checkpoint, name: str) -> CkptError:
 
 
 def _frozen_extras(
-    model: Any, config: TrainConfig, state: Mapping[str, Any]
+    live: Mapping[str, Any], config: TrainConfig, state: Mapping[str, Any]
 ) -> dict[str, torch.Tensor]:
     """What a continued adapter brought besides its trainable tensors, such as a side file's."""
     if not config.continue_from:
         return {}
     brought = Checkpoint.at(Path(config.output_dir, filenames.PARENTS, CONTINUED)).tensors
-    live = model.state_dict()
     if stray := sorted(brought.keys() - state.keys() - live.keys()):
         message = f"PEFT did not load {stray[0]} from {config.continue_from}."
         raise CkptError("adapter-unmatched", message, "Give it in `after`, which maps its names.")
@@ -133,5 +137,5 @@ def _model_config(model: Any, folder: Path, dtype: torch.dtype) -> bytes:
     settings["architectures"] = [type(model).__name__]
     if auto_map := jsonfile.read(folder / filenames.CONFIG).get("auto_map"):
         settings["auto_map"] = auto_map
-    modelconfig.set_dtype(settings, dtypes.BY_NAME[str(dtype).removeprefix("torch.")])
+    modelconfig.set_dtype(settings, tensors.stored_dtype(dtype))
     return jsonfile.encode(settings)

@@ -12,29 +12,31 @@ from typing import Literal
 import torch
 
 from ckpt import wording
+from ckpt.engine import devices
 from ckpt.errors import CkptError
 from ckpt.store.manifest import Training
 from ckpt_trainer import schedule, signals
 from ckpt_trainer.config import TrainConfig
-from ckpt_trainer.data import batches, order
+from ckpt_trainer.data import order
 from ckpt_trainer.data.store import Dataset
 from ckpt_trainer.job import Event, OnEvent
 from ckpt_trainer.metrics import MetricsLog
+from ckpt_trainer.passes import Passes
 from ckpt_trainer.ranks import Ranks
 from ckpt_trainer.saver import Saver
 from ckpt_trainer.schedule import Progress
-from ckpt_trainer.strategy import Replicated
+from ckpt_trainer.strategy import Strategy
 
 
 @dataclass
 class Loop:
     config: TrainConfig
     ranks: Ranks
-    strategy: Replicated
+    strategy: Strategy
+    passes: Passes
     progress: Progress
     data: Dataset
     eval_data: Dataset | None
-    pad_id: int
     saver: Saver
     record: Callable[[Progress], Training]
     log: MetricsLog | None  # on the first rank
@@ -74,6 +76,10 @@ class Loop:
                     break
             self._finish_save()
 
+    def save_now(self) -> None:
+        self.saver.start(self.record(self.progress))
+        self._finish_save()
+
     def _step(self, learning_rate: float) -> None:
         config, progress, started = self.config, self.progress, time.perf_counter()
         seed = config.seed if config.shuffle else None
@@ -82,13 +88,9 @@ class Loop:
         ]
         # Every target token of the step weighs the same, whichever rank or pass it falls to.
         tokens, targets = self.data.measure(numbers)
-        own_loss = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        size = config.per_device_train_batch_size
-        for batch in batches.own_batches(self.data, numbers, size, self.pad_id, self.ranks):
-            part = self.strategy.summed_loss(batch) / targets
-            self.strategy.backward(part)
-            own_loss += part.detach()
-        (loss,) = self.ranks.sum(own_loss.item())
+        splits = self.passes.splits
+        (loss,) = self.ranks.sum(self.passes.train(self.data, numbers, 1 / targets))
+        self.saver.release_state()
         norm = self.strategy.update(learning_rate) if math.isfinite(loss) else math.nan
         # Under fp16 the gradient overflows now and then by design, and that update is skipped.
         if not math.isfinite(loss if config.fp16 else norm):
@@ -103,24 +105,27 @@ class Loop:
             "learning_rate": learning_rate,
             "epoch": progress.samples / self.data.size,
             "tokens_per_second": tokens / (time.perf_counter() - started),
+            **self._memory_metrics(self.passes.splits - splits),
         }
 
+    def _memory_metrics(self, splits: int) -> dict[str, float]:
+        device, peaks = self.ranks.device, [0] * self.ranks.size
+        peaks[self.ranks.rank] = (
+            torch.cuda.max_memory_allocated(device)
+            if device.type == "cuda"
+            else devices.peak_memory_bytes()
+        )
+        all_splits, *all_peaks = map(int, self.ranks.sum(splits, *peaks))
+        metrics: dict[str, float] = {"split_passes": all_splits} if all_splits else {}
+        return metrics | {f"peak_memory_bytes/{rank}": peak for rank, peak in enumerate(all_peaks)}
+
     def _evaluate(self, data: Dataset) -> None:
-        size = self.config.per_device_eval_batch_size or self.config.per_device_train_batch_size
-        loss = targets = 0.0
-        self.strategy.model.eval()
-        with torch.no_grad():
-            for batch in batches.own_batches(data, range(data.size), size, self.pad_id, self.ranks):
-                loss += self.strategy.summed_loss(batch).item()
-                targets += batch.is_target.sum().item()
-        self.strategy.model.train()
-        loss, targets = self.ranks.sum(loss, targets)
+        (summed,) = self.ranks.sum(self.passes.evaluate(data))
+        loss = summed / data.targets
         if not math.isfinite(loss):
             raise self._diverged("evaluation loss")
-        self.progress.metrics["eval_loss"] = loss / targets
-        self._tell(
-            "evaluated", f"Evaluation loss at step {self.progress.step:,}: {loss / targets:.4f}"
-        )
+        self.progress.metrics["eval_loss"] = loss
+        self._tell("evaluated", f"Evaluation loss at step {self.progress.step:,}: {loss:.4f}")
 
     def _is_due(self, interval: int | None) -> bool:
         return self.progress.is_finished or bool(interval and self.progress.step % interval == 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt_trainer import config_file
+from ckpt.formats.dtypes import F32
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import Tensors, main_dtype
+from ckpt.store.checkpoint import Checkpoint
+from ckpt_trainer import config_file, stored_weights, tensors, zero
 from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.failures import blamed_on
+from ckpt_trainer.ranks import Ranks
 from ckpt_trainer.strategy import compute_dtype
 
 _LORA_DEFAULTS = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
@@ -50,36 +56,98 @@ def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -
     return tokenizer
 
 
-def load(folder: Path, config: TrainConfig, device: torch.device, trust_remote_code: bool) -> Any:
-    attention = (
-        {"attn_implementation": config.attn_implementation} if config.attn_implementation else {}
-    )
+def load(
+    folder: Path, config: TrainConfig, ranks: Ranks, settings: Json, trust_remote_code: bool
+) -> Any:
+    """`settings` are DeepSpeed's."""
     with blamed_on(
         "model-unloadable", f"{config.model_name_or_path} does not load as a causal language model"
     ):
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            torch_dtype=compute_dtype(config) if config.is_lora else torch.float32,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            **attention,
-            **config.model_kwargs,
-        )
+        if config.stage == 3:
+            described, options = read_config(folder, config, trust_remote_code)
+            with zero.partitioning(settings):
+                model = build_empty(described, config, trust_remote_code, options)
+            absent = _fill_partitions(model, Checkpoint.at(folder), ranks)
+        else:
+            model, info = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **_options(config),
+                **config.model_kwargs,
+            )
+            absent = sorted(info["missing_keys"])
     if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
         message = (
             f"{config.model_name_or_path} wraps itself in PEFT as it loads, and would be wrapped "
             "twice."
         )
         raise CkptError("key-double-wrap", message, "Switch that off in its config.json.")
-    if absent := sorted(info["missing_keys"]):
+    if absent:
         message = (
             f"{config.model_name_or_path} lacks {wording.some(absent)}, which would be random."
         )
         raise CkptError("tensor-missing", message, "Start from a whole causal language model.")
-    return model.to(device)
+    return model if config.stage == 3 else model.to(ranks.device)
+
+
+def read_config(folder: Path, config: TrainConfig, trust_remote_code: bool) -> tuple[Any, Json]:
+    """The model's config under `model_kwargs`, and those of them that are for its constructor."""
+    described, options = transformers.AutoConfig.from_pretrained(
+        folder,
+        return_unused_kwargs=True,
+        trust_remote_code=trust_remote_code,
+        **config.model_kwargs,
+    )
+    return described, {key: options[key] for key in config.model_kwargs if key in options}
+
+
+def build_empty(described: Any, config: TrainConfig, trust_remote_code: bool, options: Json) -> Any:
+    """Without the minutes that random weights take."""
+    module = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
+    with importlib.import_module(f"transformers.{module}").no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(
+            described, trust_remote_code=trust_remote_code, **_options(config), **options
+        )
+    model.tie_weights()
+    return model
+
+
+def _options(config: TrainConfig) -> Json:
+    is_its_own_master = not config.is_lora and not config.stage
+    options: Json = {"torch_dtype": torch.float32 if is_its_own_master else compute_dtype(config)}
+    if config.attn_implementation:
+        options["attn_implementation"] = config.attn_implementation
+    return options
+
+
+def _fill_partitions(model: Any, saved: Checkpoint, ranks: Ranks) -> list[str]:
+    """Each rank reads its own share, where transformers would read everything on the first.
+
+    Returns the parameters that the files lack.
+    """
+    stored = stored_weights.of(model, saved)
+    for name, parameter in model.named_parameters():
+        if name in stored:
+            zero.fill_partition(parameter, stored[name], ranks)
+    for name, buffer in model.named_buffers():
+        buffer.data = (tensors.fill(buffer, stored[name]) if name in stored else buffer).to(
+            ranks.device
+        )
+    return [name for name, _ in model.named_parameters() if name not in stored]
+
+
+def exact_weights(model: Any, config: TrainConfig, folder: Path) -> Tensors:
+    """What ZeRO's master weights start from, where loading the model in 16 bits rounded it."""
+    saved = Checkpoint.at(folder)
+    dtypes = (tensors.stored_dtype(compute_dtype(config)), main_dtype(saved.tensors))
+    if config.is_lora or dtypes[0] in (F32, dtypes[1]):
+        return {}
+    return stored_weights.of(model, saved)
 
 
 def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
+    """An adapter that is continued is only built: `load_continued` gives it its weights."""
     if config.gradient_checkpointing:
         with blamed_on(
             "config-invalid", "gradient_checkpointing is not possible", "Switch it off."
@@ -89,24 +157,30 @@ def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
         with blamed_on(
             "base-mismatch", f"{config.continue_from} does not fit the model", "Give its own base."
         ):
-            model = peft.PeftModel.from_pretrained(
-                model, str(continued), is_trainable=True, torch_device="cpu"
-            )
+            saved = peft.PeftConfig.from_pretrained(str(continued))
+            saved.inference_mode = False
+            model = peft.get_peft_model(model, saved)
     elif config.lora is not None:
         model = _wrap(model, lora_config(config))
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not trained:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CkptError(
             "nothing-to-train",
             "The model has no trainable parameter.",
             "Check the options under `lora`.",
         )
-    for parameter in trained:
-        # In memory of its own: a mapped file's alignment would change the order of sums.
-        parameter.data = parameter.data.to(
-            torch.float32, memory_format=torch.contiguous_format, copy=True
-        )
     return model.train()
+
+
+def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
+    brought = Checkpoint.at(continued).tensors
+    changed = [p for name, p in model.named_parameters() if p.requires_grad or name in brought]
+    with (
+        blamed_on(
+            "base-mismatch", f"{config.continue_from} does not fit the model", "Give its own base."
+        ),
+        zero.gathered(changed, to_change=True),
+    ):
+        model.load_adapter(str(continued), "default", is_trainable=True, torch_device="cpu")
 
 
 def _wrap(model: Any, lora: Any) -> Any:
@@ -115,7 +189,8 @@ def _wrap(model: Any, lora: Any) -> Any:
         {
             name.rpartition(".")[2]
             for name, m in model.named_modules()
-            if getattr(getattr(m, "weight", None), "ndim", 0) > 1
+            if isinstance(getattr(m, "weight", None), torch.Tensor)
+            if len(tensors.whole_shape(m.weight)) > 1
         }
     )
     fix = f"The model's layers are named {', '.join(layers)}."

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ckpt.errors import CkptError, plain_errors
+from ckpt_trainer import failures
+from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.launch import STORE_VARIABLE
 
 Value = TypeVar("Value")
@@ -28,6 +30,10 @@ class Ranks:
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def were_launched_by_us(self) -> bool:
+        return STORE_VARIABLE in os.environ
 
     def sum(self, *numbers: float) -> list[float]:
         totals = torch.tensor(numbers, dtype=torch.float64)
@@ -47,7 +53,7 @@ class Ranks:
     def on_all(self, work: Callable[[], Value]) -> Value:
         """If it fails on any rank, it fails on all of them, so that none is left waiting."""
         result, error = _attempt(work)
-        for each in self._gather(error):
+        for each in self.gather(error):
             if each is not None:
                 raise error or each
         return result  # type: ignore[return-value]
@@ -55,9 +61,9 @@ class Ranks:
     def on_first(self, work: Callable[[], Value]) -> Value:
         """Every rank gets the first one's result, or its error."""
         result = self.on_all(lambda: work() if self.is_first else None)
-        return self._gather(result)[0]  # type: ignore[no-any-return]
+        return self.gather(result)[0]  # type: ignore[no-any-return]
 
-    def _gather(self, value: object) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
             with _connected():
@@ -66,16 +72,16 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def join(use_cpu: bool) -> Iterator[Ranks]:
+def join(config: TrainConfig) -> Iterator[Ranks]:
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     device = torch.device("cpu")
-    if torch.cuda.is_available() and not use_cpu:
+    if torch.cuda.is_available() and not config.use_cpu:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         if device.index >= torch.cuda.device_count():
             message = f"Rank {rank} has no GPU of its own: torch sees {torch.cuda.device_count()}."
             raise CkptError("device-unavailable", message, "Start fewer ranks, or set use_cpu.")
         torch.cuda.set_device(device)  # before anything is allocated, so that GPU 0 is left alone
-    starts_group = size > 1 and not dist.is_initialized()
+    starts_group = bool(size > 1 or config.stage) and not dist.is_initialized()
     if starts_group:
         backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
         store = os.environ.get(STORE_VARIABLE, "env://")
@@ -100,5 +106,4 @@ def _connected() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        message = f"The connection to another rank was lost ({str(error).splitlines()[0][:200]})."
-        raise CkptError("rank-failed", message, "Go on with `ckpt resume-train`.") from error
+        raise failures.connection_lost(error) from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from ckpt.engine import executor
 from ckpt.engine.plan import Plan
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, training_state, values
-from ckpt.formats.training_state import KINDS, Parameter
+from ckpt.formats.training_state import KINDS, Parameter, SavedState, Slice
 from ckpt.lora import adapter as lora_adapter
 from ckpt.lora.updates import Recipe
 from ckpt.store import atomic, manifest, retention
@@ -28,7 +27,7 @@ from ckpt_trainer.config import TrainConfig
 from ckpt_trainer.loadable import Loadable
 from ckpt_trainer.origin import Origin
 from ckpt_trainer.ranks import Ranks
-from ckpt_trainer.strategy import Replicated
+from ckpt_trainer.strategy import Strategy
 
 _POLL_SECONDS = 0.02
 
@@ -53,25 +52,34 @@ class Saver:
         self,
         run: Path,
         config: TrainConfig,
-        strategy: Replicated,
+        strategy: Strategy,
         loadable: Loadable,
         origin: Origin,
         ranks: Ranks,
     ) -> None:
         self._run, self._config, self._origin, self._ranks = run, config, origin, ranks
         self._strategy, self._loadable = strategy, loadable
-        self._index = {
-            name: Parameter(tuple(p.shape), training_state.even_slices(p.numel(), ranks.size))
-            for name, p in strategy.parameters.items()
-        }
-        # Touched now, so that the first save does not wait for the pages.
-        pinned = ranks.device.type == "cuda"
-        self._buffers = {
-            (kind, name): torch.zeros(len(self._kept(kind, name)), pin_memory=pinned)
+        own = {name: strategy.saved(name) for name in strategy.shapes}
+        self._index = _index(strategy.shapes, ranks.gather(own))
+        self._live = {
+            (kind, name): strategy.state(kind, name)[part.start - strategy.held(name).start :][
+                : len(part)
+            ]
             for kind in KINDS
-            for name in self._index
+            for name, part in own.items()
+            if part or ranks.is_first
         }
-        self._versions = manifest.library_versions(["torch", "transformers", "peft"])
+        # Offloaded state is written from where it is, since a copy would double the host's memory.
+        # A copy is touched now, so that the first save does not wait for the pages.
+        self._borrows, pinned = config.offloaded != "none", ranks.device.type == "cuda"
+        self._buffers = {
+            key: live if self._borrows else torch.zeros(len(live), pin_memory=pinned)
+            for key, live in self._live.items()
+        }
+        self._is_written = threading.Event()
+        self._versions = manifest.library_versions(
+            ["torch", "transformers", "peft", *["deepspeed"] * bool(config.stage)]
+        )
         self._thread = ThreadPoolExecutor(1, "ckpt-save")
         self._pending: Future[Path] | None = None
         self._abandoned = threading.Event()
@@ -89,18 +97,22 @@ class Saver:
 
     def start(self, training: Training) -> None:
         assert self._pending is None, "its buffers are still being written"
-        for (kind, name), buffer in self._buffers.items():
-            kept = self._kept(kind, name)
-            buffer.copy_(
-                self._strategy.state(kind, name)[kept.start : kept.stop], non_blocking=True
-            )
+        for key, live in () if self._borrows else self._live.items():
+            self._buffers[key].copy_(live, non_blocking=True)
         if self._ranks.device.type == "cuda":
             torch.cuda.synchronize(self._ranks.device)
         others = self._loadable.copy_others() if self._ranks.is_first else {}
         snapshot = _Snapshot(
             training, rng.capture(self._ranks.device), self._strategy.scalars(), others
         )
+        is_written = self._is_written = threading.Event()
         self._pending = self._thread.submit(self._write, snapshot)
+        self._pending.add_done_callback(lambda _: is_written.set())
+
+    def release_state(self) -> None:
+        """Returns once the optimizer may change its state again."""
+        if self._borrows and self._pending is not None:
+            self._is_written.wait()
 
     def finish(self) -> Path | None:
         """Wait for the save under way, on all ranks together. If one failed, all of them raise."""
@@ -116,13 +128,6 @@ class Saver:
         self._abandoned.set()
         self._thread.shutdown()
 
-    def _kept(self, kind: str, name: str) -> range:
-        """What this rank copies: its slice, or whole weights for the loadable files."""
-        own = self._index[name].slices[self._ranks.rank]
-        if kind == "master" and self._ranks.is_first:
-            return range(math.prod(self._index[name].shape))
-        return range(own.start, own.start + own.length)
-
     def _write(self, snapshot: _Snapshot) -> Path:
         step, rank = snapshot.training.step, self._ranks.rank
         state = {f"rng/{name}": tensor for name, tensor in snapshot.rng.items()}
@@ -134,7 +139,7 @@ class Saver:
                     f"At step {step}, the {kind} of {name} is not finite, so it was not saved."
                 )
                 raise CkptError("loss-nonfinite", message, "Resume with a lower learning_rate.")
-            state[f"{kind}/{name}"] = buffer[: self._index[name].slices[rank].length]
+            state[f"{kind}/{name}"] = buffer
         plan = Plan(Manifest("share"))
         plan.add_weights(
             training_state.rank_stem(rank),
@@ -143,15 +148,15 @@ class Saver:
         target = self._share(step, rank)
         if self._ranks.is_first:
             target = self._run / f"checkpoint-{step}"
-            masters = {name: self._buffers["master", name] for name in self._index}
-            self._loadable.add_to(plan, masters, snapshot.others)
             plan.other_files[training_state.INDEX] = training_state.encode_index(
-                self._index, snapshot.scalars
+                self._index, self._ranks.size, snapshot.scalars
             )
         with executor.writing(plan, target) as written:
+            self._is_written.set()
             if self._ranks.is_first:
                 for other in range(1, self._ranks.size):
                     written.staging.adopt(self._await_share(step, other))
+                written.add(self._loadable.plan(SavedState(written.staging.path), snapshot.others))
                 plan.manifest = self._describe(written.staging.path, snapshot.training)
         if self._ranks.is_first and self._config.save_total_limit:
             self._retire(self._config.save_total_limit)
@@ -186,9 +191,9 @@ class Saver:
         earlier = self._origin.continued
         continues = (*earlier.continues, earlier.id) if earlier else ()
         name = str(self._run.resolve() / f"checkpoint-{training.step}")
-        stage = Stage(
-            _adapter_id(folder, training), name, training.step, continues, run=training.run
-        )
+        # This raises if it is not the adapter that it should be, which is then not committed.
+        identity = lora_adapter.identity(Checkpoint.at(folder)) or f"{training.run}-{training.step}"
+        stage = Stage(identity, name, training.step, continues, run=training.run)
         return Manifest("adapter", lineage.then(stage), versions=self._versions, training=training)
 
     def _retire(self, keep: int) -> None:
@@ -206,10 +211,17 @@ class Saver:
                 ) from error
 
 
-def _adapter_id(folder: Path, training: Training) -> str:
-    try:
-        return lora_adapter.read(Checkpoint.at(folder)).id
-    except CkptError as error:
-        if error.code != "adapter-unsupported":
-            raise  # it is not the adapter that it should be, and must not be committed
-        return f"{training.run}-{training.step}"  # a variant that trains, and that we cannot merge
+def _index(
+    shapes: dict[str, tuple[int, ...]], by_rank: list[dict[str, range]]
+) -> dict[str, Parameter]:
+    return {
+        name: Parameter(
+            shape,
+            tuple(
+                Slice(rank, own[name].start, len(own[name]))
+                for rank, own in enumerate(by_rank)
+                if own[name] or rank == 0
+            ),
+        )
+        for name, shape in shapes.items()
+    }

@@ -49,6 +49,13 @@ class Progress:
             size, max(total, samples), warmup, step, samples, saved.tokens, dict(saved.metrics)
         )
 
+    def skip_to(self, step: int) -> None:
+        """For a run that another trainer began."""
+        total_steps, self.step, self.samples = self.total_steps, step, step * self.step_samples
+        if self.is_finished:
+            message = f"The checkpoint is at step {step:,}, and the run has {total_steps:,} steps."
+            raise CkptError("config-invalid", message, "Raise max_steps to train on.")
+
     @property
     def is_finished(self) -> bool:
         return self.samples >= self.total_samples

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,58 +18,51 @@ from ckpt.errors import CkptError
 from ckpt.formats import filenames
 from ckpt.formats.training_state import KINDS, SavedState
 from ckpt.lora import architecture
-from ckpt.lora.config import LoraConfig
-from ckpt.ops.guard import Guard
-from ckpt.store import atomic, disk, locate, modelconfig
+from ckpt.store import atomic, disk, locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Training
 from ckpt_trainer import (
     config_file,
+    foreign_state,
     heap,
     loadable,
     model,
     origin,
+    out_of_memory,
     ranks,
     rng,
     run_folder,
     schedule,
     tensors,
+    zero,
 )
 from ckpt_trainer.config import TrainConfig
-from ckpt_trainer.data.store import Dataset, Preparation
+from ckpt_trainer.failures import BatchTooLarge
+from ckpt_trainer.inputs import Inputs, prepare
 from ckpt_trainer.job import Event, Job, Note, OnEvent, TrainResult
 from ckpt_trainer.loadable import Loadable
 from ckpt_trainer.loop import Loop
 from ckpt_trainer.metrics import MetricsLog
-from ckpt_trainer.origin import Origin
+from ckpt_trainer.passes import Passes
 from ckpt_trainer.ranks import Ranks
+from ckpt_trainer.replicated import Replicated
 from ckpt_trainer.saver import Saver
 from ckpt_trainer.schedule import Progress
-from ckpt_trainer.strategy import Replicated
-
-_DEFAULT_MAX_LENGTH = 2048
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    """Worked out once, by the first rank."""
-
-    config: TrainConfig
-    run_id: str
-    origin: Origin
-    data: Dataset
-    eval_data: Dataset | None
-    pad_id: int
+from ckpt_trainer.strategy import Strategy
 
 
 def run(job: Job, on_event: OnEvent) -> TrainResult:
-    with ranks.join(job.config.use_cpu) as group, contextlib.ExitStack() as stack:
-        emit = on_event if group.is_first else lambda _: None
+    with ranks.join(job.config) as group:
+        return out_of_memory.explained(job.config, group, lambda: _run(job, group, on_event))
 
-        def note(text: str) -> None:
-            emit(Event("note", text))
 
-        stack.enter_context(_out_of_memory_explained(job.config))
+def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
+    emit = on_event if group.is_first else lambda _: None
+
+    def note(text: str) -> None:
+        emit(Event("note", text))
+
+    with contextlib.ExitStack() as stack:
         group.on_first(lambda: stack.enter_context(run_folder.claimed(job)))
         folder = Path(job.config.output_dir)
         _check_shared(folder, group)
@@ -90,7 +84,8 @@ def run(job: Job, on_event: OnEvent) -> TrainResult:
                 job.config, Progress.of(job.config, 1, 0, saved), checkpoint.folder, None
             )
 
-        inputs = group.on_first(lambda: _prepare_inputs(job, checkpoint, note))
+        inputs = group.on_first(lambda: prepare(job, checkpoint, group.size, note))
+        stack.enter_context(_repeatable(inputs.config, saved, group))
         loop = _set_up(job, inputs, checkpoint, group, stack, emit, note)
         if group.device.type == "cpu":
             stack.enter_context(heap.retained())
@@ -98,73 +93,9 @@ def run(job: Job, on_event: OnEvent) -> TrainResult:
         return _result(inputs.config, loop.progress, loop.last_saved, checkpoint)
 
 
-def _prepare_inputs(job: Job, checkpoint: Checkpoint | None, note: Note) -> _Inputs:
-    config, folder, guard = job.config, Path(job.config.output_dir), Guard(job.allow)
-    saved = checkpoint.training if checkpoint else None
-    if checkpoint and saved:
-        config = run_folder.reconciled(config, saved, note)
-        if not job.weights_only:
-            run_folder.check_has_state(checkpoint)
-    elif run_folder.has_started(folder):
-        note(f"{folder} has no checkpoint yet, so it starts at step 1.")
-    if config.lora is not None:
-        _note_if_unmergeable(config, note)
-    if checkpoint and checkpoint.manifest and saved and not config.is_lora:
-        start = Origin(
-            saved.start, checkpoint.manifest.lineage, str(checkpoint.folder)
-        )  # it is the model
-    else:
-        start = origin.prepare(
-            config,
-            folder,
-            saved.start if saved else None,
-            not run_folder.has_started(folder),
-            guard,
-            note,
-        )
-        _check_same_stages(start, checkpoint)
-    for each in guard.warnings:
-        note(f"Warning: {each.message}")
-
-    source = locate.checkpoint(start.model, "train")
-    with architecture.quiet():
-        tokenizer = model.load_tokenizer(source.folder, config, job.trust_remote_code)
-    settings = source.config or {}
-    limit = modelconfig.lookup(settings, "max_position_embeddings", "n_positions")
-    longest = config.max_length or min(
-        _DEFAULT_MAX_LENGTH, limit if type(limit) is int else _DEFAULT_MAX_LENGTH
-    )
-    preparation = Preparation(
-        config, tokenizer, longest, modelconfig.vocabulary_size(settings), note
-    )
-    expected = saved.data if saved and "data-changed" not in guard.allow else None
-    tokenized = folder / run_folder.TOKENIZED
-    data = preparation.prepare(config.train_file, tokenized / "train", expected)
-    if saved and data.identity != saved.data:
-        note("Warning: the data has changed, so samples may be repeated or skipped.")
-    eval_data = (
-        preparation.prepare(config.eval_file, tokenized / "eval") if config.eval_file else None
-    )
-    pad_id = next((n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id) if n is not None), 0)
-    pad_id = pad_id if pad_id < (preparation.vocabulary or pad_id + 1) else 0
-    return _Inputs(
-        config, saved.run if saved else secrets.token_hex(8), start, data, eval_data, pad_id
-    )
-
-
-def _check_same_stages(start: Origin, checkpoint: Checkpoint | None) -> None:
-    if checkpoint is None or checkpoint.manifest is None:
-        return
-    if start.has_stages and start.lineage.adapters != checkpoint.manifest.lineage.adapters[:-1]:
-        message = (
-            f"The run's copies of the earlier stages are not what {checkpoint.name} was trained on."
-        )
-        raise CkptError("stage-missing", message, f"Restore the run's {filenames.PARENTS} folder.")
-
-
 def _set_up(
     job: Job,
-    inputs: _Inputs,
+    inputs: Inputs,
     checkpoint: Checkpoint | None,
     group: Ranks,
     stack: contextlib.ExitStack,
@@ -173,82 +104,108 @@ def _set_up(
 ) -> Loop:
     config, folder = inputs.config, Path(inputs.config.output_dir)
     saved = checkpoint.training if checkpoint else None
-    stack.enter_context(_repeatable(config, saved, group))
     progress = Progress.of(config, group.size, inputs.data.size, saved)
-    schedule.learning_rate(
-        config, progress
-    )  # so that a wrong option fails before anything is written
-
+    if job.takeover:
+        progress.skip_to(job.takeover.step)
+    learning_rate = schedule.learning_rate(config, progress)  # a wrong option fails early
     source = group.on_all(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
-
-    def build() -> object:
-        with architecture.quiet():
-            loaded = model.load(source, config, group.device, job.trust_remote_code)
-            rng.seed(config.seed)
-            return model.make_trainable(
-                loaded, config, folder / filenames.PARENTS / origin.CONTINUED
-            )
-
-    strategy = Replicated(group.on_all(build), config, group)
     with architecture.quiet():
+        strategy = _strategy(job, inputs, source, group)
         files = group.on_all(lambda: Loadable(strategy, config, source, inputs.origin))
+        if not strategy.loss.is_chunked:
+            note("The model's head is more than a matrix product, so its logits are held whole.")
     rng.seed(config.seed, group.rank, progress.step)
+    passes = Passes(config, group, strategy, inputs.pad_id, note)
+    try:
+        passes.try_longest(inputs.data)
+    except BatchTooLarge:
+        if not (job.takeover or checkpoint):
+            _keep_config(config)  # for the resume-train command that the report gives
+        raise
     if checkpoint and saved:
         group.on_all(lambda: _restore(strategy, files, checkpoint, saved, job.weights_only, group))
         how = " with a new optimizer" if job.weights_only else ""
         note(f"Resuming from {checkpoint.name}{how}, at sample {saved.samples:,}.")
         if saved.world_size != group.size:
-            note(
-                f"It was saved by {wording.count(saved.world_size, 'rank')}, and goes on with "
-                f"{group.size}."
-            )
-    trained = sum(parameter.numel() for parameter in strategy.parameters.values())
+            before = wording.count(saved.world_size, "rank")
+            note(f"It was saved by {before}, and goes on with {group.size}.")
+    if job.takeover:
+        theirs, rate = job.takeover.checkpoint, learning_rate(progress.samples)
+        note(f"Taking over {theirs.name} at step {progress.step:,}.")
+        for text in group.on_all(
+            lambda: foreign_state.load(strategy, theirs, rate, job.weights_only)
+        ):
+            note(text)
+    strategy.publish_masters()
     note(
-        f"Training {trained:,} parameters on {group.size} x {group.device.type}: "
+        f"Training {sum(map(math.prod, strategy.shapes.values())):,} parameters on {group.size} x "
+        f"{group.device.type}{f' under ZeRO-{config.stage}' if config.stage else ''}: "
         f"{wording.count(progress.total_steps, 'step')} of "
         f"{wording.count(progress.step_samples, 'sample')}."
     )
 
-    log = None
-
-    def begin() -> None:
-        nonlocal log
-        try:
-            if (folder / origin.MERGED).exists():
-                with contextlib.suppress(PermissionError):  # Windows keeps a mapped file
-                    disk.remove(folder / origin.MERGED)
-            run_folder.set_aside_later(folder, progress.step, note)
-            log = stack.enter_context(
-                contextlib.closing(MetricsLog(folder, progress.step, config.report_to))
-            )
-            atomic.replace_file(folder / filenames.RUN_CONFIG, config_file.encode(config))
-        except OSError as error:
-            raise atomic.write_failure(folder, error) from error
-
-    group.on_first(begin)
-    saver = stack.enter_context(
-        contextlib.closing(Saver(folder, config, strategy, files, inputs.origin, group))
+    saver = Saver(folder, config, strategy, files, inputs.origin, group)
+    loop = Loop(
+        config=config,
+        ranks=group,
+        strategy=strategy,
+        passes=passes,
+        progress=progress,
+        data=inputs.data,
+        eval_data=inputs.eval_data,
+        saver=stack.enter_context(contextlib.closing(saver)),
+        record=functools.partial(_record, inputs, group),
+        log=None,
+        emit=emit,
+        last_saved=checkpoint.folder if checkpoint else None,
     )
-    record = functools.partial(_record, inputs, group)
-    last_saved = checkpoint.folder if checkpoint else None
-    return Loop(
-        config,
-        group,
-        strategy,
-        progress,
-        inputs.data,
-        inputs.eval_data,
-        inputs.pad_id,
-        saver,
-        record,
-        log,
-        emit,
-        last_saved,
-    )
+    if job.takeover:
+        loop.save_now()  # before the config is there: a run without a checkpoint starts at step 1
+    group.on_first(lambda: _begin(loop, stack, note))
+    return loop
+
+
+def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
+    config = inputs.config
+    continued = Path(config.output_dir, filenames.PARENTS, origin.CONTINUED)
+
+    def build() -> Any:
+        loaded = model.load(source, config, group, inputs.deepspeed, job.trust_remote_code)
+        rng.seed(config.seed)
+        with zero.known_to_peft(inputs.deepspeed):
+            trainable = model.make_trainable(loaded, config, continued)
+            if config.continue_from:
+                model.load_continued(trainable, config, continued)
+        return trainable
+
+    if not config.stage:
+        return Replicated(group.on_all(build), config, group)
+    zero.start(group)
+    built = group.on_all(build)
+    exact = group.on_all(lambda: model.exact_weights(built, config, source))
+    return zero.Zero(built, config, group, inputs.deepspeed, exact)
+
+
+def _begin(loop: Loop, stack: contextlib.ExitStack, note: Note) -> None:
+    folder, step = Path(loop.config.output_dir), loop.progress.step
+    try:
+        if (folder / origin.MERGED).exists():
+            with contextlib.suppress(PermissionError):  # Windows keeps a mapped file
+                disk.remove(folder / origin.MERGED)
+        run_folder.set_aside_later(folder, step, note)
+        log = MetricsLog(folder, step, loop.config.report_to)
+        loop.log = stack.enter_context(contextlib.closing(log))
+        _keep_config(loop.config)
+    except OSError as error:
+        raise atomic.write_failure(folder, error) from error
+
+
+def _keep_config(config: TrainConfig) -> None:
+    atomic.replace_file(Path(config.output_dir, filenames.RUN_CONFIG), config_file.encode(config))
 
 
 def _restore(
-    strategy: Replicated,
+    strategy: Strategy,
     files: Loadable,
     checkpoint: Checkpoint,
     saved: Training,
@@ -256,15 +213,13 @@ def _restore(
     group: Ranks,
 ) -> None:
     if weights_only:
-        files.restore(strategy, checkpoint)
+        strategy.load("master", files.weights_in(checkpoint))
         return
     state = SavedState(checkpoint.folder)
-    shapes = {name: tuple(parameter.shape) for name, parameter in strategy.parameters.items()}
-    if differing := sorted(shapes.items() ^ state.shapes.items()):
+    if differing := sorted(strategy.shapes.items() ^ state.shapes.items()):
         raise loadable.other_parameters(checkpoint, differing[0][0])
-    for name in shapes:
-        for kind in KINDS:
-            tensors.fill(strategy.state(kind, name), state.whole(kind, name))
+    for kind in KINDS:
+        strategy.load(kind, {name: state.whole(kind, name) for name in strategy.shapes})
     strategy.restore_scalars(state.optimizer)
     if group.rank < saved.world_size:
         rng.restore(
@@ -272,7 +227,7 @@ def _restore(
         )
 
 
-def _record(inputs: _Inputs, group: Ranks, progress: Progress) -> Training:
+def _record(inputs: Inputs, group: Ranks, progress: Progress) -> Training:
     return Training(
         run=inputs.run_id,
         step=progress.step,
@@ -325,20 +280,6 @@ def _check_shared(folder: Path, group: Ranks) -> None:
     group.on_all(look)
 
 
-def _note_if_unmergeable(config: TrainConfig, note: Note) -> None:
-    model.lora_config(config)  # wrong options fail now, and not after the model has loaded
-    described = LoraConfig(config_file.as_json(config)["lora"], "`lora` in the config")
-    if method := described.base_altering_init:
-        note(
-            f"Warning: {method} changes the base, so `ckpt merge` will not take this adapter as "
-            "it is."
-        )
-    try:
-        described.check_mergeable()
-    except CkptError as error:
-        note(f"Warning: {error.message}")
-
-
 @contextlib.contextmanager
 def _repeatable(config: TrainConfig, saved: Training | None, group: Ranks) -> Iterator[None]:
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
@@ -356,17 +297,3 @@ def _repeatable(config: TrainConfig, saved: Training | None, group: Ranks) -> It
     finally:
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic)
-
-
-@contextlib.contextmanager
-def _out_of_memory_explained(config: TrainConfig) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        passes = config.per_device_train_batch_size * config.gradient_accumulation_steps
-        raise CkptError(
-            "out-of-memory",
-            f"The device ran out of memory: {str(error).partition(' If ')[0][:300]}",
-            "The same steps in less memory: per_device_train_batch_size=1 "
-            f"gradient_accumulation_steps={passes} gradient_checkpointing=true",
-        ) from error

@@ -10,16 +10,17 @@ from ckpt.formats.tensor import LazyTensor, built
 _PIECE_ELEMENTS = 1 << 22
 
 
-def lazy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> LazyTensor:
+def lazy(tensor: torch.Tensor) -> LazyTensor:
     """The tensor must not change until it has been written."""
-    stored = dtype or tensor.dtype
 
     def data() -> memoryview:
-        return tensor.detach().to("cpu", stored).reshape(-1).view(torch.uint8).numpy().data
+        return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
 
-    return LazyTensor(
-        dtypes.BY_NAME[str(stored).removeprefix("torch.")], tuple(tensor.shape), reader=built(data)
-    )
+    return LazyTensor(stored_dtype(tensor.dtype), tuple(tensor.shape), reader=built(data))
+
+
+def stored_dtype(dtype: torch.dtype) -> dtypes.DType:
+    return dtypes.BY_NAME[str(dtype).removeprefix("torch.")]
 
 
 def fill(target: torch.Tensor, source: LazyTensor) -> torch.Tensor:
@@ -34,3 +35,8 @@ def fill(target: torch.Tensor, source: LazyTensor) -> torch.Tensor:
 
 def load(source: LazyTensor) -> torch.Tensor:
     return fill(torch.empty(source.shape, dtype=getattr(torch, source.dtype.name)), source)
+
+
+def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Under ZeRO-3 a parameter is empty between its uses."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))

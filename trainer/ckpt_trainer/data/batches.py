@@ -1,8 +1,8 @@
-"""The samples of one step, shared out among ranks and forward passes."""
+"""Samples as the tensors of one forward pass."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,25 +10,22 @@ import torch
 
 from ckpt_trainer.data.encoding import TARGET
 from ckpt_trainer.data.store import Dataset
-from ckpt_trainer.ranks import Ranks
 
 
 @dataclass(frozen=True)
 class Batch:
-    input_ids: torch.Tensor
-    attention_mask: torch.Tensor
-    is_target: torch.Tensor
+    input_ids: torch.Tensor  # padded on the right
+    positions: torch.Tensor  # flat: where the next token is a target
+    labels: torch.Tensor  # those targets
 
 
-def own_batches(
-    dataset: Dataset, numbers: Sequence[int], batch_size: int, pad_id: int, ranks: Ranks
-) -> Iterator[Batch]:
-    """In a last, short step a rank may get none."""
-    for start in range(ranks.rank * batch_size, len(numbers), ranks.size * batch_size):
-        samples = [dataset.tokens(number) for number in numbers[start : start + batch_size]]
-        lengths = np.array([len(sample) for sample in samples])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        marked = np.full(mask.shape, pad_id, np.int64)
-        marked[mask] = np.concatenate(samples)
-        arrays = (marked & (TARGET - 1), mask.astype(np.int64), marked >= TARGET)
-        yield Batch(*(torch.from_numpy(array).to(ranks.device) for array in arrays))
+def of(dataset: Dataset, numbers: Sequence[int], pad_id: int, device: torch.device) -> Batch:
+    """With no samples, a batch of padding alone."""
+    samples = [dataset.tokens(number) for number in numbers]
+    marked = np.full((len(samples) or 1, max(map(len, samples), default=2)), pad_id, np.int64)
+    for row, sample in zip(marked, samples, strict=False):
+        row[: len(sample)] = sample
+    ids = marked & (TARGET - 1)
+    rows, columns = np.nonzero(marked[:, 1:] >= TARGET)
+    arrays = (ids, rows * ids.shape[1] + columns, ids[rows, columns + 1])
+    return Batch(*(torch.from_numpy(array).to(device) for array in arrays))

@@ -24,8 +24,11 @@ _SPACE = re.compile(r"\s*")
 def bad_row(
     path: Path, line: int, problem: str, fix: str = "Correct or remove that row."
 ) -> CkptError:
-    unit = "row" if path.suffix.lower() == ".parquet" else "line"
-    return CkptError("data-invalid", f"{path}, {unit} {line}: {problem}.", fix)
+    return CkptError("data-invalid", f"{place(path, line)}: {problem}.", fix)
+
+
+def place(path: Path, line: int) -> str:
+    return f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {line}"
 
 
 def read(path: Path) -> Iterator[tuple[int, Row]]:

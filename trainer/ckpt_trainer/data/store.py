@@ -36,6 +36,9 @@ class Dataset:
     folder: Path
     size: int
     identity: str  # a hash of the samples, whatever file format or line endings they came in
+    files: tuple[str, ...]
+    longest: int  # the number of that sample
+    targets: int
 
     def tokens(self, number: int) -> Tokens:
         start, length, *_ = self._record(number)
@@ -45,6 +48,10 @@ class Dataset:
         """Their tokens and their targets."""
         records = [self._record(number) for number in numbers]
         return sum(record[1] for record in records), sum(record[2] for record in records)
+
+    def describe(self, number: int) -> str:
+        _, length, _, file, line = self._record(number)
+        return f"{rows.place(Path(self.files[file]), line)} ({wording.count(length, 'token')})"
 
     def _record(self, number: int) -> tuple[int, ...]:
         with (self.folder / "index.bin").open("rb", buffering=0) as file:
@@ -90,7 +97,14 @@ class Preparation:
         _check_identity(paths, summary, expected)
         for line in summary["report"]:
             self.note(line)
-        return Dataset(folder, summary["samples"], summary["identity"])
+        return Dataset(
+            folder,
+            summary["samples"],
+            summary["identity"],
+            tuple(files),
+            summary["longest"]["sample"],
+            summary["targets"],
+        )
 
     def _settings(self) -> Json:
         tokenizer = self.tokenizer
@@ -116,6 +130,7 @@ class Preparation:
     def _write(self, paths: list[Path], staging: Staging) -> Json:
         counts: Counter[str] = Counter()
         report: list[str] = []
+        longest = {"sample": 0, "tokens": 0}
         identity, inputs, encoder = (
             manifest.new_hash(),
             self._inputs(paths),
@@ -150,6 +165,8 @@ class Preparation:
                         records.append(
                             _RECORD.pack(counts["tokens"], len(tokens), targets, number, line)
                         )
+                        if len(tokens) > longest["tokens"]:
+                            longest = {"sample": counts["samples"], "tokens": len(tokens)}
                         kept.append(tokens.astype("<u4").tobytes())
                         identity.update(len(tokens).to_bytes(4, "little") + kept[-1])
                         counts.update(samples=1, tokens=len(tokens), targets=targets)
@@ -174,6 +191,8 @@ class Preparation:
         summary = {
             "inputs": inputs,
             "samples": counts["samples"],
+            "targets": counts["targets"],
+            "longest": longest,
             "identity": identity.hexdigest(),
             "report": report,
         }

@@ -1,0 +1,195 @@
+"""Checkpoints of transformers' real Trainer: taking them over, and our callback inside it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import ckpt
+import ckpt_trainer
+from ckpt.formats import shard_folders
+from ckpt_trainer import CheckpointCallback, newest_checkpoint
+from fixtures import elastic, sharded, tiny
+from fixtures.processes import on_ranks
+from tests.helpers import codes, contents, refused
+
+SCHEDULE = {"lr_scheduler_type": "cosine", "warmup_steps": 1, "weight_decay": 0.1}
+
+
+class StopAt(transformers.TrainerCallback):
+    """Keeps what the live Trainer held then."""
+
+    def __init__(self, step):
+        self.step, self.state = step, {}
+
+    def on_save(self, args, state, control, model, optimizer, **_):
+        control.should_training_stop = state.global_step == self.step
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                held = {"master": parameter, **optimizer.state[parameter]}
+                del held["step"]
+                self.state |= {(k, name): t.detach().numpy().tobytes() for k, t in held.items()}
+
+
+def lora_plus(model):
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    groups = [
+        {"params": [p for name, p in named.items() if f"lora_{side}" in name], "lr": rate}
+        for side, rate in (("B", 0.04), ("A", 0.01))
+    ]
+    return torch.optim.AdamW(groups)
+
+
+@pytest.fixture
+def config(settings):
+    keys = ("model_name_or_path", "train_file", "use_cpu")
+    return {key: settings[key] for key in keys} | {"output_dir": settings["output_dir"] + "-ours"}
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_a_stopped_run_goes_on_with_the_same_adam_state(lora, base, config, tmp_path):
+    stop = StopAt(4)
+    theirs = tiny.train_run(tmp_path / "theirs", base, 8, lora, [stop], **SCHEDULE)
+    before = contents(theirs)
+
+    seen = elastic.watched("resume", theirs, config=config)
+
+    assert (seen["loaded"], seen["adam_step"]) == (stop.state, 4)
+    assert (seen["result"].step, seen["samples"][0][0]) == (8, 4)
+    carried, lost = (note for note in seen["notes"] if "arried over" in note)
+    assert ("Adam's state" in carried, "schedule" in carried, "data" in lost) == (True,) * 3
+    assert contents(theirs) == before
+    assert ckpt.validate(config["output_dir"]).findings == ()
+    # The new run stands on its own.
+    shutil.rmtree(theirs)
+    again = ckpt_trainer.resume(Path(config["output_dir"], "checkpoint-4"))
+    assert elastic.saved_state(again.checkpoint) == elastic.saved_state(
+        Path(config["output_dir"], "set-aside-1-step-8")
+    )
+
+
+def test_another_learning_rate_is_reported(run, config):
+    notes = elastic.watched("resume", run / "checkpoint-2", "learning_rate=0.5", config=config)[
+        "notes"
+    ]
+    assert any("Not carried over: the learning rate" in note for note in notes)
+
+
+@pytest.mark.parametrize("optimizer", ["lora+", "8-bit", "none"])
+def test_state_that_cannot_be_named_needs_weights_only(optimizer, base, config, tmp_path):
+    if optimizer == "8-bit":
+        eight_bit = pytest.importorskip("bitsandbytes").optim.AdamW8bit
+    make = {
+        "lora+": lora_plus,
+        "8-bit": lambda m: eight_bit(
+            [p for p in m.parameters() if p.requires_grad], min_8bit_size=1
+        ),
+        "none": None,
+    }[optimizer]
+    theirs = tiny.train_run(tmp_path / "theirs", base, 4, optimizer=make, save_only_model=not make)
+
+    with refused("resume-weights-only", "--weights-only"):
+        ckpt_trainer.resume(theirs / "checkpoint-2", config=config)
+    assert not Path(config["output_dir"]).exists()
+
+    seen = elastic.watched("resume", theirs / "checkpoint-2", config=config, weights_only=True)
+    assert (seen["adam_step"], seen["result"].step) == (0, 4)
+    saved = tiny.read_tensors(Path(config["output_dir"], "checkpoint-2"))
+    torch.testing.assert_close(saved, tiny.read_tensors(theirs / "checkpoint-2"), atol=0, rtol=0)
+
+
+def test_the_callbacks_names_prove_lora_plus(base, config, tmp_path):
+    stop = StopAt(2)
+    callbacks = [CheckpointCallback(), stop]
+    theirs = tiny.train_run(tmp_path / "theirs", base, 4, True, callbacks, lora_plus)
+    seen = elastic.watched("resume", theirs, config=config)
+    assert seen["loaded"] == stop.state
+    assert any("the learning rate, which was 0.005 and 0.02" in note for note in seen["notes"])
+
+
+def test_a_run_on_images_gets_its_own_trainers_command(run, base, config):
+    tiny.edit_json(base / "config.json", vision_config={})
+    with refused("wrong-kind", r"images.*trainer.train\(resume_from_checkpoint="):
+        ckpt_trainer.resume(run / "checkpoint-2", config=config)
+
+
+def test_a_config_that_contradicts_the_checkpoint(run, config):
+    with refused("config-invalid", "lora.r=8.*has 4"):
+        ckpt_trainer.resume(run / "checkpoint-2", "lora.r=8", config=config)
+    with refused("config-invalid", "Raise max_steps"):
+        ckpt_trainer.resume(run, config=config)
+
+
+def test_the_callback_records_hashes_and_lineage(base, tmp_path, out):
+    theirs = tiny.train_run(tmp_path / "theirs", base, callbacks=[CheckpointCallback()])
+    assert ckpt.validate(theirs).findings == ()
+    assert newest_checkpoint(tmp_path / "not-yet") is None
+    assert newest_checkpoint(theirs) == str(theirs / "checkpoint-6")
+    with refused("base-mismatch"):
+        ckpt.merge(theirs, base=tiny.save_base(tmp_path / "other", seed=5), output=out)
+    with refused("output-exists"):
+        ckpt.merge(theirs, output=theirs / "checkpoint-2", force=True)
+
+    (theirs / "checkpoint-2/optimizer.pt").unlink()
+    assert ckpt.merge(theirs / "checkpoint-2", output=out).findings == ()
+    tiny.edit_tensors(theirs / "checkpoint-6", lambda ts: {n: 2 * t for n, t in ts.items()})
+    assert "file-corrupt" in codes(ckpt.validate(theirs / "checkpoint-6"))
+    with pytest.warns(UserWarning, match="Skipping.*checkpoint-6"):
+        newest = newest_checkpoint(theirs)
+    assert newest == str(theirs / "checkpoint-4")
+
+    tiny.train_run(theirs, base, callbacks=[CheckpointCallback()], resume=newest)
+    assert newest_checkpoint(theirs) == str(theirs / "checkpoint-6")
+    for step in (4, 6):
+        (theirs / f"checkpoint-{step}/scheduler.pt").unlink()
+    with refused("file-corrupt", "never silently"), pytest.warns(UserWarning, match="Skipping"):
+        newest_checkpoint(theirs)
+
+
+@pytest.mark.xdist_group("zero")
+class TestUnderZero3:
+    @pytest.fixture(autouse=True)
+    def needs_deepspeed(self):
+        pytest.importorskip("deepspeed")
+
+    def test_an_empty_adapter_stops_the_run_at_its_first_save(self, base, config, tmp_path):
+        theirs = tmp_path / "theirs"
+        with refused("adapter-empty", "step 2.*stage3_gather_16bit_weights_on_model_save"):
+            on_ranks(
+                2,
+                sharded.trainer_run,
+                theirs,
+                base,
+                3,
+                gather=False,
+                callbacks=[CheckpointCallback()],
+            )
+        assert [each.name for each in theirs.glob("checkpoint-*")] == ["checkpoint-2"]
+        self.assert_taken_over(theirs / "checkpoint-2", config, 0, 1)  # from its shards
+
+    @pytest.mark.parametrize("lora", [True, False])
+    def test_a_sound_save_is_sealed_and_taken_over(self, lora, base, config, tmp_path):
+        theirs = tmp_path / "theirs"
+        options = {"steps": 4, "lora": lora, "gather": lora, "callbacks": [CheckpointCallback()]}
+        on_ranks(2, sharded.trainer_run, theirs, base, 3, **options)
+        listed = tiny.read_json(theirs / "checkpoint-4/ckpt.json")["files"]
+        assert sum(name.startswith("global_step4/") for name in listed) == 4
+        assert newest_checkpoint(theirs) == str(theirs / "checkpoint-4")
+        self.assert_taken_over(theirs / "checkpoint-2", config, 2 + lora, 3)
+
+    def assert_taken_over(self, checkpoint, config, stage, ranks):
+        shards = shard_folders.read([checkpoint / "global_step2"])
+        kinds = {"master": {n: shards.tensors[n] for n in shards.trained}, **shards.adam().moments}
+        expected = {(k, n): t.read() for k, named in kinds.items() for n, t in named.items()}
+        overrides = (f"zero_stage={stage}",)
+        first, *_ = on_ranks(
+            ranks, elastic.watched, "resume", checkpoint, *overrides, config=config
+        )
+        assert (first["loaded"], first["adam_step"], first["result"].finished) == (
+            expected,
+            2,
+            True,
+        )
+        assert any("place in the schedule" in note for note in first["notes"])

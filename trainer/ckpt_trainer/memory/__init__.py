@@ -1,0 +1,1 @@
+"""How much memory a run needs: one traced pass, sharded by rule."""
