@@ -7,6 +7,7 @@ Nothing is addressed by position.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,10 @@ from ckpt.formats.tensor import LazyTensor, joined, main_dtype
 
 INDEX = f"{filenames.STATE}/index.json"
 KINDS = ("master", *MOMENTS)
+# What PEFT takes out of a parameter's name as it saves.
+_IN_MEMORY_ONLY = re.compile(
+    r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b"
+)
 
 
 @dataclass(frozen=True)
@@ -90,9 +95,7 @@ class SavedState:
         )
         saved = weights.read(loadable) if loadable else {}
         is_model = loadable is not None and loadable.name in weights.MODEL_FILES
-        spelled = {
-            name.replace(".modules_to_save.", ".").replace(".default", "") for name in masters
-        }
+        spelled = {_IN_MEMORY_ONLY.sub("", name) for name in masters}
         others = {n: t for n, t in saved.items() if n not in masters and n not in spelled}
         return Shards(
             format="ckpt",

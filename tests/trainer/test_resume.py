@@ -11,7 +11,7 @@ import ckpt
 import ckpt_trainer
 from ckpt.store import retention
 from ckpt_trainer import rng
-from ckpt_trainer.data.store import Dataset
+from ckpt_trainer.passes import Passes
 from fixtures import crashes, tiny, training
 from fixtures.training import everything_in, losses
 from tests.helpers import codes, contents, refused
@@ -76,8 +76,13 @@ def test_every_generator_comes_back():
 
 @pytest.fixture
 def seen(monkeypatch):
-    numbers, real = [], Dataset.tokens
-    monkeypatch.setattr(Dataset, "tokens", lambda self, n: numbers.append(n) or real(self, n))
+    numbers, real = [], Passes.train
+
+    def train(passes, data, of_step, weight):
+        numbers.extend(of_step if weight else ())  # the trial of the longest batch has none
+        return real(passes, data, of_step, weight)
+
+    monkeypatch.setattr(Passes, "train", train)
     return numbers
 
 

@@ -148,24 +148,28 @@ def test_the_callback_records_hashes_and_lineage(base, tmp_path, out):
         newest_checkpoint(theirs)
 
 
+def test_an_empty_adapter_stops_the_run_at_its_first_save(base, tmp_path):
+    class Empties(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            model.save_pretrained(
+                f"{args.output_dir}/checkpoint-{state.global_step}", state_dict={}
+            )
+
+    with refused("adapter-empty", "step 2"):
+        tiny.train_run(tmp_path / "theirs", base, callbacks=[Empties(), CheckpointCallback()])
+
+
 @pytest.mark.xdist_group("zero")
 class TestUnderZero3:
     @pytest.fixture(autouse=True)
     def needs_deepspeed(self):
         pytest.importorskip("deepspeed")
 
-    def test_an_empty_adapter_stops_the_run_at_its_first_save(self, base, config, tmp_path):
+    def test_a_hollow_adapter_stops_the_run_at_its_first_save(self, base, config, tmp_path):
         theirs = tmp_path / "theirs"
-        with refused("adapter-empty", "step 2.*stage3_gather_16bit_weights_on_model_save"):
-            on_ranks(
-                2,
-                sharded.trainer_run,
-                theirs,
-                base,
-                3,
-                gather=False,
-                callbacks=[CheckpointCallback()],
-            )
+        callbacks = [sharded.SavesWithoutGathering(), CheckpointCallback()]
+        with refused("tensor-zero-size", "(?s)step 2.*stage3_gather_16bit_weights_on_model_save"):
+            on_ranks(2, sharded.trainer_run, theirs, base, 3, callbacks=callbacks)
         assert [each.name for each in theirs.glob("checkpoint-*")] == ["checkpoint-2"]
         self.assert_taken_over(theirs / "checkpoint-2", config, 0, 1)  # from its shards
 

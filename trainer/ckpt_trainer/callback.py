@@ -143,7 +143,7 @@ def _parameter_names(model: Any, optimizer: Any) -> tuple[tuple[str, ...], ...]:
 def _prevention(fault: Finding) -> str:
     if fault.code not in ("adapter-empty", "tensor-zero-size"):
         return ""
-    return "Under ZeRO-3, set stage3_gather_16bit_weights_on_model_save to true.\n"
+    return "Under ZeRO-3, let Trainer save, with stage3_gather_16bit_weights_on_model_save.\n"
 
 
 def _ranks(args: Any) -> Ranks:

@@ -73,13 +73,15 @@ class Formula:
 
     def footprint(self, config: TrainConfig, length: int, census: Census) -> Footprint:
         width, tokens = config.bytes_per_value, config.per_device_train_batch_size * length
-        # What a layer keeps for each token: its two norms' inputs in fp32 and their outputs;
-        # attention's inputs and output; the MLP's values before and after its activation.
-        layer = (8 + 2 * width) * self._hidden + 2 * width * (self._query + self._key)
-        layer += 2 * width * self._gates * self._inner * self._active
+        # What a layer keeps for each token: its two norms' inputs in fp32, attention's inputs and
+        # output, and the MLP's values before and after its activation.
+        layer = 8 * self._hidden + 2 * width * (self._query + self._key)
+        layer += width * (2 * self._gates - 1) * self._inner * self._active
+        if not config.is_lora or config.stage == 3:  # the inputs of its matrices too
+            layer += width * (2 * self._hidden + self._inner * self._active)
         if config.attn_implementation == "eager":
             layer += (4 + width) * self._heads * length
-        if config.is_lora and not config.stage:
+        if config.is_lora and config.stage < 3:
             layer += width * sum(inputs for inputs, _ in self._lora(config)[1])
         kept = self._layers * layer
         if config.gradient_checkpointing:

@@ -63,7 +63,7 @@ class Sizer:
         key = (
             config.is_lora,
             config.bytes_per_value,
-            bool(config.stage),
+            (config.stage > 0, config.stage == 3),
             config.attn_implementation,
             config.gradient_checkpointing,
             config.per_device_train_batch_size,

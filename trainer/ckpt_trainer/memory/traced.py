@@ -108,6 +108,8 @@ def _trace(built: Any, config: TrainConfig, length: int) -> Phases:
         weight.register_post_accumulate_grad_hook(lambda p: recorder.label(p.grad, "gradients"))
     if not config.use_cpu:
         _as_on_a_gpu(built)
+    if config.stage == 3:
+        _keep_inputs_of_frozen_layers(built)
     cuts = []
     with architecture.quiet(), recorder:
         with strategy.autocast(config, _CPU):
@@ -152,6 +154,28 @@ def _peaks(events: list[tuple[Allocation, int]], cuts: list[int]) -> Phases:
                 best_without = Counter(live)
         phases.append((MemorySplit(**best), MemorySplit(**{**best_without, "gradients": 0})))
     return phases[1:]
+
+
+def _keep_inputs_of_frozen_layers(built: Any) -> None:
+    """ZeRO-3's linear function saves its input whether or not the weight needs a gradient."""
+
+    def hook(_layer: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> Any:
+        return _Keeping.apply(output, inputs[0])  # type: ignore[no-untyped-call]
+
+    for module in built.modules():
+        if type(module) is torch.nn.Linear and not module.weight.requires_grad:
+            module.register_forward_hook(hook)
+
+
+class _Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(kept)
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
 
 
 class _GpuKernels(TorchFunctionMode):

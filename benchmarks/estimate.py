@@ -1,0 +1,144 @@
+"""`ckpt estimate` beside the measured peak of real runs: python -m benchmarks.estimate"""
+
+import argparse
+import itertools
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+
+import ckpt_trainer
+from benchmarks import harness
+from fixtures import memory, processes, reports, tiny, training
+
+_SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 8, "vocab_size": 16000}
+_LONG = {"max_position_embeddings": 2048}
+MODELS = {
+    "llama": _SIZES,
+    "qwen2": _SIZES | {"tie_word_embeddings": True},
+    "gemma3": _SIZES | {"num_hidden_layers": 12, "head_dim": 64, "sliding_window": 128},
+    "gpt2": {"n_embd": 256, "n_layer": 8, "vocab_size": 16000},
+    "neox": _SIZES | _LONG,
+    "mixtral": _SIZES | {"num_hidden_layers": 4},
+}
+_LORA = {"lora": {"lora_dropout": 0.05}}
+VARIANTS = [
+    {"max_length": 256, "per_device_train_batch_size": 4},
+    {"max_length": 1024, "gradient_checkpointing": True, "gradient_accumulation_steps": 2},
+    {"max_length": 512, "attn_implementation": "eager", **_LORA},
+    {"max_length": 1024, "gradient_checkpointing": True, **_LORA},
+]
+IN_16_BITS = [{"max_length": 128, "bf16": True}, {"max_length": 256, "bf16": True, **_LORA}]
+LLAMA_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+def accuracy(folder: Path) -> None:
+    data = training.write_jsonl(folder / "data.jsonl", [{"text": "abc " * 600}] * 16)
+    models = {}
+    for kind, sizes in MODELS.items():
+        models[kind] = tiny.save_base(folder / kind, kind, **sizes)
+        tiny.tokenizer().save_pretrained(models[kind])
+    cases = [
+        *itertools.product(models, VARIANTS),
+        *itertools.product(["llama", "gpt2"], IN_16_BITS),
+    ]
+    models["SmolLM2-135M"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    cases += [("SmolLM2-135M", {"max_length": 256, **_LORA}), ("SmolLM2-135M", {"max_length": 128})]
+    print("| Model | Trains | Tokens | Other settings | Estimate, MB | Measured | Error |")
+    print("|---|---|---|---|---|---|---|")
+    for kind, changes in cases:
+        config = {"model_name_or_path": models[kind], "train_file": data, "max_steps": 2}
+        config |= {"output_dir": folder / "run", "use_cpu": not torch.cuda.is_available()}
+        config |= {"per_device_train_batch_size": 1, **changes}
+        if kind == "mixtral" and "lora" in changes:
+            config["lora"] = {}  # PEFT has no dropout for experts
+        estimate = ckpt_trainer.estimate(config)
+        measured = memory.peak_of_a_step(config)
+        shutil.rmtree(folder / "run")
+        others = {
+            "checkpointing": "gradient_checkpointing" in changes,
+            "2 passes": "gradient_accumulation_steps" in changes,
+            "eager": "attn_implementation" in changes,
+            "bf16": "bf16" in changes,
+            "by formula": estimate.method == "formula",
+        }
+        print(
+            f"| {kind} | {'LoRA' if 'lora' in changes else 'all'} | {estimate.batch_size} x "
+            f"{estimate.length} | {', '.join(name for name, on in others.items() if on)} | "
+            f"{estimate.gpu_bytes / 1e6:,.0f} | {measured / 1e6:,.0f} | "
+            f"{estimate.gpu_bytes / measured - 1:+.1%} |",
+            flush=True,
+        )
+
+
+def sharded(folder: Path) -> None:
+    """What is added by rule, against DeepSpeed on two ranks."""
+    data = training.write_jsonl(folder / "data.jsonl", [{"text": "abc " * 600}] * 16)
+    model = tiny.save_base(
+        folder / "wide",
+        hidden_size=512,
+        intermediate_size=1408,
+        num_hidden_layers=8,
+        vocab_size=16000,
+    )
+    print("\n| ZeRO stage | Trains | Estimate, MB | Measured | Error |\n|---|---|---|---|---|")
+    for stage, lora in itertools.product(range(4), (None, {})):
+        config = {"model_name_or_path": model, "train_file": data, "max_steps": 2, "lora": lora}
+        config |= {
+            "output_dir": folder / f"run-{stage}-{lora}",
+            "use_cpu": True,
+            "zero_stage": stage,
+        }
+        config |= {"max_length": 256, "per_device_train_batch_size": 2}
+        estimate = ckpt_trainer.estimate(config, gpus="2x80GB").gpu_bytes
+        measured = max(processes.on_ranks(2, memory.peak_of_a_step, config))
+        print(
+            f"| {stage or 'DDP'} | {'all' if lora is None else 'LoRA'} | {estimate / 1e6:,.0f} | "
+            f"{measured / 1e6:,.0f} | {estimate / measured - 1:+.1%} |",
+            flush=True,
+        )
+
+
+def reported(folder: Path) -> None:
+    print("\n| Model | GPUs | Settings | Ran | Verdict | GiB a GPU | Host |\n" + "|---" * 7 + "|")
+    models = {name: reports.save_config(folder / name, name) for name in reports.CONFIGS}
+    for name, gpus, settings, ran in reports.OUTCOMES:
+        found = ckpt_trainer.estimate(models[name], *settings.split(), gpus=gpus)
+        sizes = f"{found.gpu_bytes / 2**30:.1f} | {found.host_bytes / 2**30:.0f}"
+        print(f"| {name} | {gpus} | {settings} | {ran} | {found.verdict} | {sizes} |")
+
+
+def speed(folder: Path) -> None:
+    transformers.LlamaConfig(**LLAMA_70B).save_pretrained(folder / "70b")
+    estimate = [harness.CKPT, "estimate", folder / "70b", "bf16=true"]
+    commands = {
+        "70B": estimate,
+        "70B, with advice for 8x80GB": [*estimate, "--gpus", "8x80GB"],
+        "70B with a LoRA, with advice for 4x48GB": [*estimate, "lora.r=16", "--gpus", "4x48GB"],
+    }
+    for label, timing in harness.alternate(commands, 1, folder / "70b").items():
+        print(f"{label}: {timing}")
+
+
+def main() -> None:
+    parts = {"speed": speed, "reported": reported, "accuracy": accuracy, "sharded": sharded}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    print(harness.prepare())
+    with harness.scratch(None) as folder:
+        for part in options.parts:
+            parts[part](folder)
+
+
+if __name__ == "__main__":
+    main()
