@@ -1,8 +1,9 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-elastic lint bench
+.PHONY: demo test test-elastic test-oldest fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python -m fixtures.demo
@@ -12,6 +13,12 @@ test: $(READY)
 
 test-elastic: $(READY)
 	CKPT_WHOLE_MATRIX=1 $(BIN)/python -m pytest -q tests/trainer/test_elastic.py
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadgroup
+
+fuzz: $(READY)
+	$(BIN)/python -m fixtures.fuzz --rounds 100000
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,8 +32,16 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.kills
+	$(BIN)/python -m benchmarks.estimate
+	$(BIN)/python -m benchmarks.long_loss
+	$(BIN)/python -m benchmarks.many_tensors
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml constraints-oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet -c constraints-oldest.txt -e '.[test]'
 	touch $@

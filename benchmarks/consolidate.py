@@ -4,6 +4,7 @@ python -m benchmarks.consolidate [--layers 15 76] [--rounds 5] [--cold] [--scrat
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -23,8 +24,11 @@ def main() -> None:
     os.environ["DS_ACCELERATOR"] = "cpu"
 
     print(harness.prepare())
-    print("| Layers | Output | ckpt consolidate | DeepSpeed's script | Ratio |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Layers | Output | ckpt consolidate | DeepSpeed's script | Ratio | Copying as many "
+        "bytes |"
+    )
+    print("|---|---|---|---|---|---|")
     for layers in options.layers:
         with harness.scratch(options.scratch) as folder:
             save, output = folder / "save", folder / "output"
@@ -42,10 +46,17 @@ def main() -> None:
                     "ckpt": [CKPT, "consolidate", save, "--dtype", dtype, "-o", output],
                     "peer": [sys.executable, *script, save, output, "--safe_serialization"],
                 }
+                # The floor: as many bytes, copied and synced.
+                size = json.loads(
+                    subprocess.check_output([*commands["ckpt"], "--dry-run", "--json"])
+                )["size_bytes"]
+                commands["copy"] = harness.python("benchmarks.copy_bytes", save, output, size)
                 timed = harness.alternate(commands, options.rounds, save, output, options.cold)
-                ours, peer = timed.values()
+                ours, peer, copy = timed.values()
                 ratio = peer.median / ours.median
-                print(f"| {layers} | {dtype} | {ours} | {peer} | {ratio:.1f} |", flush=True)
+                print(
+                    f"| {layers} | {dtype} | {ours} | {peer} | {ratio:.1f} | {copy} |", flush=True
+                )
 
     print("\n| Ranks | ckpt inspect, with 128 descriptors |\n|---|---|")
     for ranks in (64, 128, 256):

@@ -150,7 +150,9 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "tie-conflict": _warning(
             "One side of tied weights differs. PEFT's own merge is wrong here."
         ),
-        "quantized-base": _warning("The base is quantized. An error when a merge is asked for."),
+        "quantized-base": _warning(
+            "The base is quantized. An error in a merge, unless it is bitsandbytes or FP8."
+        ),
         "rounding-loss": _warning("Rounding to 16 bits took much of the update out of a merge."),
     },
     "Models": {
@@ -216,7 +218,9 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "loss-nonfinite": _error("The loss or its gradient became NaN or infinite."),
         "run-locked": _error("Another process is writing to the run."),
         "rank-failed": _error("A training process died, or cannot see the run folder."),
-        "out-of-memory": _error("A training step does not fit in the device's memory."),
+        "out-of-memory": _error(
+            "A training step does not fit in memory, even one sample at a time."
+        ),
         "verify-unavailable": _error("`--verify` cannot run this model here."),
         "verify-failed": _error("The merged model does not compute what base + adapter does."),
     },

@@ -38,6 +38,12 @@ def is_quantized(tensors: Tensors) -> bool:
     )
 
 
+def has_quantized_parts(tensors: Tensors) -> bool:
+    """Stricter, for a model that is meant to be plain now."""
+    narrow = (t for t in tensors.values() if t.dtype.bits <= 8 and "float" in t.dtype.name)
+    return is_quantized(tensors) or any(narrow)
+
+
 def is_uniform(config: Json) -> bool:
     """A well-known decoder whose layers are all alike, so that names alone show every hole."""
     known = config.get("model_type") in layout.PLAIN_MODEL_TYPES and "auto_map" not in config

@@ -9,7 +9,11 @@ from ckpt.checks import adapters, models, stages
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.stages import Given
 from ckpt.checks.subject import Subject
+from ckpt.formats import quantized
+from ckpt.formats.quantized import Dense
+from ckpt.formats.tensor import Tensors
 from ckpt.lora import adapter as lora_adapter
+from ckpt.lora import embedded
 from ckpt.lora.adapter import Adapter
 from ckpt.lora.apply import apply
 from ckpt.lora.draft import Draft
@@ -19,18 +23,27 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.tokenizer import Tokenizer
 
 
-def quantized(base: Checkpoint) -> Iterator[Finding]:
+def dequantized(base: Checkpoint, tensors: Tensors) -> tuple[Dense | None, Finding | None]:
+    """The base in plain floats if it is quantized, or else the reason why that cannot be had."""
     config = base.config or {}
     method = modelconfig.quantization(config) or (
         config.get("quantization_bit") and "quantization_bit"
     )
-    if method and models.is_quantized(base.tensors):
-        yield finding(
-            "quantized-base",
-            f"{base.name} is quantized ({method}), and an update cannot be added to quantized "
-            "weights.",
-            "To merge, give the unquantized model that it was made from with --base.",
-        )
+    if not models.is_quantized(tensors):
+        return None, None
+    if method in (None, 0, "bitsandbytes", "fp8") and not embedded.has_lora(base):
+        dense = quantized.dequantize(base.name, tensors, modelconfig.quantization_settings(config))
+        if dense.schemes and not models.has_quantized_parts(dense.tensors):
+            return dense, None
+        method = method or (dense.schemes and "in part, in an unknown way")
+    if not method:  # it may only keep some integers, and an update to those is refused later
+        return None, None
+    return None, finding(
+        "quantized-base",
+        f"{base.name} is quantized ({method}). ckpt dequantizes only a plain model in "
+        "bitsandbytes' NF4, FP4 or int8, or in FP8 with a weight_scale_inv.",
+        "To merge, give the unquantized model that it was made from with --base.",
+    )
 
 
 def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator[Finding]:
@@ -44,10 +57,19 @@ def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator
 
 
 def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Finding]:
-    if refusal := list(quantized(base)):
-        yield from refusal
+    tensors: Tensors = Subject(base).model_tensors
+    dense, refusal = dequantized(base, tensors)
+    if refusal:
+        yield refusal
         return
-    tensors = Subject(base).model_tensors
+    if dense:
+        tensors = dense.tensors
+        yield finding(
+            "quantized-base",
+            f"{base.name} is quantized ({', '.join(dense.schemes)}), so a merge dequantizes it, "
+            f"and gives a model in {dense.dtype.name}.",
+            "Nothing, if the adapter was trained on it. Otherwise give the unquantized model.",
+        )
     adapter = lora_adapter.read(
         subject.checkpoint, name=subject.adapter_name, base_names=tensors, side_files=False
     )

@@ -33,6 +33,10 @@ def cli() -> None:
     \b
     Example:
       ckpt inspect runs/my-lora
+
+    \b
+    Shell completion (or zsh_source, or fish_source):
+      eval "$(_CKPT_COMPLETE=bash_source ckpt)"
     """
 
 
@@ -62,6 +66,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # While torch imports, the threads that copy need their turn more often than every 5 ms.
     sys.setswitchinterval(0.0005)
+    gc.set_threshold(50_000)  # or a large model's records are searched for cycles again and again
     try:
         cli(prog_name="ckpt")
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -74,8 +75,19 @@ def check_overrides(overrides: tuple[str, ...]) -> tuple[str, ...]:
     return overrides
 
 
+def _config_keys(_context: click.Context, _argument: click.Parameter, start: str) -> list[str]:
+    from ckpt_trainer import TrainConfig
+
+    names = (f"{field.name}=" for field in dataclasses.fields(TrainConfig))
+    return [name for name in names if name.startswith(start)]
+
+
 overrides = click.argument(
-    "overrides", nargs=-1, metavar="[KEY=VALUE]...", callback=lambda _c, _a, v: check_overrides(v)
+    "overrides",
+    nargs=-1,
+    metavar="[KEY=VALUE]...",
+    shell_complete=_config_keys,
+    callback=lambda _c, _a, v: check_overrides(v),
 )
 
 

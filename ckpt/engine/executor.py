@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from ckpt.engine.measures import Measures
 from ckpt.engine.plan import Plan
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, safetensors, values
+from ckpt.formats.tensor import Extent
 from ckpt.lora.updates import AddProduct, Recipe
-from ckpt.store import atomic
+from ckpt.store import atomic, disk
 from ckpt.store.atomic import Staging
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 _SAMPLE_EVERY = 8
+_WORTH_CLONING = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ def _execute(plan: Plan, staging: Staging, device: Device, progress: Progress | 
         pipeline = _Pipeline(device, stack, needs_torch=any(r.updates for r in plan.recipes))
         for file, recipes in plan.weight_files.items():
             with staging.create(file) as writer:
-                entries = ((name, recipe.dtype, recipe.shape) for name, recipe in recipes.items())
-                writer.write(safetensors.encode_header(entries))
-                for _, data, measured in pipeline.run(recipes):
-                    writer.write(data)
+                entries = [(name, recipe.dtype, recipe.shape) for name, recipe in recipes.items()]
+                phase = _phase_for_cloning(recipes, staging)
+                writer.write(safetensors.encode_header(entries, phase))
+                for block, data, measured in pipeline.run(recipes):
+                    writer.write(data, None if phase is None else block.origin)
                     measures += measured
                     done += len(data)
                     if progress:
@@ -80,12 +83,32 @@ def _execute(plan: Plan, staging: Staging, device: Device, progress: Progress | 
     return measures
 
 
+def _phase_for_cloning(recipes: dict[str, Recipe], staging: Staging) -> int | None:
+    """Where in a disk block the data must start, for most copies to line up with their source."""
+    gains: Counter[tuple[Path, int]] = Counter()
+    position = 0
+    for recipe in recipes.values():
+        if (origin := _stored_whole(recipe)) and origin.path:
+            gains[origin.path, (origin.offset - position) % disk.CLONE_BLOCK_BYTES] += origin.length
+        position += recipe.size_bytes
+    for (source, phase), size_bytes in gains.most_common(1):
+        if size_bytes >= _WORTH_CLONING and phase % 8 == 0 and staging.can_clone_from(source):
+            return phase
+    return None
+
+
+def _stored_whole(recipe: Recipe) -> Extent | None:
+    source = recipe.source
+    is_plain = recipe.is_copy and source.reader is None and len(source.extents) == 1
+    return source.extents[0] if is_plain else None
+
+
 def stream(recipes: dict[str, Recipe], device: Device) -> Iterator[tuple[str, memoryview]]:
     """The bytes that `write` would write, by tensor. Each piece is valid until the next."""
     with contextlib.ExitStack() as stack:
         pipeline = _Pipeline(device, stack, needs_torch=any(r.updates for r in recipes.values()))
-        for name, data, _ in pipeline.run(recipes):
-            yield name, data
+        for block, data, _ in pipeline.run(recipes):
+            yield block.name, data
 
 
 @dataclass(frozen=True)
@@ -94,6 +117,11 @@ class _Block:
     recipe: Recipe
     span: range  # bytes of a copy, rows of anything else
     stands_for: int  # the rows that it is measured on behalf of, or 0
+
+    @property
+    def origin(self) -> Extent | None:
+        whole = _stored_whole(self.recipe)
+        return whole and Extent(whole.path, whole.offset + self.span.start, len(self.span))
 
 
 class _Buffers:
@@ -120,20 +148,18 @@ class _Pipeline:
         self._pool = ThreadPoolExecutor(device.workers, "ckpt-block")
         stack.callback(self._pool.shutdown, cancel_futures=True)
 
-    def run(self, recipes: dict[str, Recipe]) -> Iterator[tuple[str, memoryview, Measures]]:
+    def run(self, recipes: dict[str, Recipe]) -> Iterator[tuple[_Block, memoryview, Measures]]:
         """The bytes of these tensors in order. Each piece is valid until the next is asked for."""
-        pending: deque[tuple[str, Future[tuple[memoryview, Measures]], _Buffers]] = deque()
+        pending: deque[tuple[_Block, Future[tuple[memoryview, Measures]], _Buffers]] = deque()
         blocks = (block for name, recipe in recipes.items() for block in self._split(name, recipe))
         while True:
             while self._free and (block := next(blocks, None)):
                 buffers = self._free.pop()
-                pending.append(
-                    (block.name, self._pool.submit(self._produce, block, buffers), buffers)
-                )
+                pending.append((block, self._pool.submit(self._produce, block, buffers), buffers))
             if not pending:
                 return
-            name, result, buffers = pending.popleft()
-            yield name, *result.result()
+            oldest, result, buffers = pending.popleft()
+            yield oldest, *result.result()
             self._free.append(buffers)
 
     def _start_torch(self) -> Arithmetic:

@@ -186,7 +186,7 @@ def _read_folder(folders: Sequence[Path]) -> _Folder:
     with files[METADATA].open("rb") as file:
         sniff.reject_placeholder(files[METADATA], file.read(sniff.HEAD_BYTES))
         file.seek(0)
-        saved = unpickle.load(files[METADATA], file, {})
+        saved = unpickle.load(files[METADATA], file, {}, limits.DCP_READS)
     try:
         return _described(where, files, saved.state)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -1,5 +1,6 @@
 """JSON files that hold one object."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,34 @@ Json = dict[str, Any]
 
 
 def read(path: Path) -> Json:
-    limits.check(path, "a size", path.stat().st_size, limits.JSON_BYTES)
+    limits.check(path, "bytes of JSON", path.stat().st_size, limits.JSON_BYTES)
     data = path.read_bytes()
     sniff.reject_placeholder(path, data[: sniff.HEAD_BYTES])
+    return parse(path, data)
+
+
+def parse(where: object, data: bytes) -> Json:
+    check_size(where, data)
     fix = "Correct it in an editor and save it as UTF-8, or copy it again."
     try:
         value = json.loads(data)  # given bytes, this takes a BOM and UTF-16 as well
     except (ValueError, RecursionError) as error:
-        raise CkptError("file-corrupt", f"{path} is not valid JSON: {error}.", fix) from None
+        raise CkptError("file-corrupt", f"{where} is not valid JSON: {error}.", fix) from None
     if not isinstance(value, dict):
-        raise CkptError("file-corrupt", f"{path} does not hold a JSON object.", fix)
+        raise CkptError("file-corrupt", f"{where} does not hold a JSON object.", fix)
+    level: list[Any] = [value]
+    for depth in itertools.count(1):
+        limits.check(where, "levels of nesting", depth, limits.NESTING)
+        inside = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [v for items in inside for v in items if type(v) in (dict, list)]):
+            break
     return value
+
+
+def check_size(where: object, data: bytes) -> None:
+    """Before parsing, since an empty list takes three bytes in a file and seventy in memory."""
+    if len(data) > limits.JSON_VALUES:
+        limits.check(where, "JSON values", sum(map(data.count, b",[{")), limits.JSON_VALUES)
 
 
 def read_optional(path: Path) -> Json | None:

@@ -1,21 +1,25 @@
-"""Caps on what a file can make us hold in memory. Each is far above any real file."""
+"""Caps on what a file can make us hold in memory, or spend time on. Real files are far below."""
 
-from pathlib import Path
+from __future__ import annotations
 
-from ckpt import wording
 from ckpt.errors import CkptError
 
 HEADER_BYTES = 100_000_000  # the limit of the safetensors library itself
-PICKLE_BYTES = 256_000_000  # the object graph alone: tensor data is never unpickled
-JSON_BYTES = 512_000_000
+TENSORS = 1_000_000  # in a file or an index
 DIMENSIONS = 32
+JSON_BYTES = 200_000_000
+JSON_VALUES = 10_000_000
+NESTING = 64
+NESTED_TUPLES = 10_000
+PICKLE_BYTES = 256_000_000  # the object graph alone: tensor data is never unpickled
+PICKLE_READS = 10_000_000  # of instructions and their arguments. A tensor takes about 50.
+DCP_READS = 200_000_000  # its metadata lists every rank's chunk of every tensor
 
 
-def check(path: Path, what: str, size_bytes: int, limit_bytes: int) -> None:
-    if size_bytes > limit_bytes:
+def check(where: object, unit: str, found: int, limit: int) -> None:
+    if found > limit:
         raise CkptError(
             "file-corrupt",
-            f"{path} has {what} of {wording.size(size_bytes)}, and the limit is "
-            f"{wording.size(limit_bytes)}. No real checkpoint comes near that.",
+            f"{where} is over the limit of {limit:,} {unit}. No real checkpoint comes near that.",
             "Download or copy the file again.",
         )

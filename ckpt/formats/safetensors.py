@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpt import wording
 from ckpt.errors import damaged, truncated
-from ckpt.formats import dtypes, limits
+from ckpt.formats import dtypes, jsonfile, limits
 from ckpt.formats.tensor import Extent, LazyTensor
 
 
@@ -17,7 +17,7 @@ def read(path: Path) -> dict[str, LazyTensor]:
     file_bytes = path.stat().st_size
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
-        limits.check(path, "a header", header_bytes, limits.HEADER_BYTES)
+        limits.check(path, "bytes in a header", header_bytes, limits.HEADER_BYTES)
         body_start = 8 + header_bytes
         if body_start > file_bytes:
             raise truncated(
@@ -39,8 +39,13 @@ def read(path: Path) -> dict[str, LazyTensor]:
     return dict(entries)
 
 
-def encode_header(entries: Iterable[tuple[str, dtypes.DType, tuple[int, ...]]]) -> bytes:
-    """Everything that comes before the data of these tensors, laid end to end."""
+def encode_header(
+    entries: Iterable[tuple[str, dtypes.DType, tuple[int, ...]]], phase: int | None = None
+) -> bytes:
+    """Everything that comes before the data of these tensors, laid end to end.
+
+    With `phase`, it is padded until the data starts that far into a page.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, dtype, shape in entries:
@@ -48,7 +53,7 @@ def encode_header(entries: Iterable[tuple[str, dtypes.DType, tuple[int, ...]]]) 
         header[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": [start, end]}
         start = end
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8 if phase is None else (phase - 8 - len(text)) % 4096)
     return len(text).to_bytes(8, "little") + text
 
 
@@ -59,6 +64,8 @@ def _parse(path: Path, text: bytes) -> dict[str, Any]:
             raise ValueError("a name appears twice")
         return entries
 
+    limits.check(path, "tensors", text.count(b'"data_offsets"'), limits.TENSORS)
+    jsonfile.check_size(path, text)
     try:
         header = json.loads(text.decode(), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:

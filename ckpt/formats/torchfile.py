@@ -137,7 +137,7 @@ def _read_zip(path: Path, file: IO[bytes], start: int = 0) -> TorchFile:
             message = f"{path} was saved on a big-endian machine."
             raise CkptError("wrong-format", message, "Load it with torch here and save it again.")
 
-    limits.check(path, "a pickle", extents["data.pkl"].length, limits.PICKLE_BYTES)
+    limits.check(path, "bytes in a pickle", extents["data.pkl"].length, limits.PICKLE_BYTES)
     file.seek(extents["data.pkl"].offset)
     recorded = members["data.pkl"].CRC  # 0 where torch was told not to compute it
     if recorded and zlib.crc32(file.read(extents["data.pkl"].length)) != recorded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -83,10 +84,12 @@ class TensorView:
     strides: tuple[int, ...]
 
 
-def load(path: Path, file: IO[bytes], storages: dict[str, Storage]) -> Any:
+def load(
+    path: Path, file: IO[bytes], storages: dict[str, Storage], reads: int = limits.PICKLE_READS
+) -> Any:
     """The next pickle in `file`. The storages that it refers to are added to `storages`."""
     try:
-        return _DataUnpickler(path, _Capped(path, file), storages).load()
+        return _DataUnpickler(path, _Capped(path, file, reads), storages).load()
     except CkptError:
         raise
     except EOFError:
@@ -98,12 +101,16 @@ def load(path: Path, file: IO[bytes], storages: dict[str, Storage]) -> Any:
 class _Capped:
     """A file that refuses to give more than the limit on pickles, before allocating it."""
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
+    def __init__(self, path: Path, file: IO[bytes], reads: int) -> None:
         self._path, self._file, self._taken = path, file, 0
+        self._reads, self._most_reads = 0, reads
 
     def read(self, length: int) -> bytes:
         self._taken += length
-        limits.check(self._path, "a pickle", self._taken, limits.PICKLE_BYTES)
+        self._reads += 1
+        if self._taken > limits.PICKLE_BYTES or self._reads > self._most_reads:
+            limits.check(self._path, "bytes in a pickle", self._taken, limits.PICKLE_BYTES)
+            limits.check(self._path, "steps in a pickle", self._reads, self._most_reads)
         data = self._file.read(length)
         if len(data) < length:
             raise EOFError
@@ -127,6 +134,7 @@ class _DataUnpickler(pickle._Unpickler):
         super().__init__(file, encoding="utf-8", errors="replace")
         self._path = path
         self._storages = storages
+        self._tuples_inside: dict[int, tuple[int, object]] = {}
 
     def find_class(self, module: str, name: str) -> Global:
         package = module.partition(".")[0]
@@ -143,7 +151,7 @@ class _DataUnpickler(pickle._Unpickler):
         if pid[0] != "storage":
             return pid[1]  # a legacy file's record of a module class
         _, kind, key, _, elements, *view = pid
-        if any(view) or not is_size(elements):
+        if any(view) or not is_size(elements) or not isinstance(key, str | int):
             raise ValueError("unreadable storage")
         storage = Storage(str(key), dtypes.BY_NAME[_STORAGE_DTYPES[kind.name]], elements)
         return self._storages.setdefault(storage.key, storage)
@@ -167,10 +175,30 @@ class _DataUnpickler(pickle._Unpickler):
     def _bytearray(self) -> None:
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
+    def _weigh_tuple(self) -> None:
+        """Hashing a deep tuple crashes Python, and one that repeats its parts takes for ever."""
+        made, known = self.stack[-1], self._tuples_inside
+        inside = sum(1 + known.get(id(each), (0,))[0] for each in made if type(each) is tuple)
+        if inside:
+            limits.check(self._path, "tuples in a tuple", inside, limits.NESTED_TUPLES)
+            known[id(made)] = inside, made
+
     dispatch[pickle.REDUCE[0]] = dispatch[pickle.NEWOBJ[0]] = _reduce
     dispatch[pickle.NEWOBJ_EX[0]] = _reduce_with_keywords
     dispatch[pickle.BUILD[0]] = _build
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
+
+
+def _then_weighed(build: Callable[[Any], None]) -> Callable[[Any], None]:
+    def instruction(unpickler: _DataUnpickler) -> None:
+        build(unpickler)
+        unpickler._weigh_tuple()
+
+    return instruction
+
+
+for (_code,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
+    _DataUnpickler.dispatch[_code] = _then_weighed(_DataUnpickler.dispatch[_code])
 
 
 def _call(maker: Any, arguments: Any) -> Any:
@@ -179,7 +207,7 @@ def _call(maker: Any, arguments: Any) -> Any:
         case "collections.OrderedDict":
             return dict(*arguments)
         case "torch.Size":
-            return tuple(*arguments)
+            return tuple(map(operator.index, *arguments))
         case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
             return _view(arguments[0].dtype, *arguments[:4])
         case "torch._utils._rebuild_tensor_v3":

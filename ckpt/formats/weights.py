@@ -4,7 +4,7 @@ from pathlib import Path, PureWindowsPath
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import jsonfile, safetensors, sniff
+from ckpt.formats import jsonfile, limits, safetensors, sniff
 from ckpt.formats.tensor import LazyTensor
 
 # In the order that transformers and PEFT try them.
@@ -82,6 +82,7 @@ def weight_map(index: Path) -> dict[str, str]:
     fix = "Download or copy the index again."
     if not isinstance(mapping, dict) or not all(isinstance(v, str) for v in mapping.values()):
         raise CkptError("file-corrupt", f"{index} has no weight_map of names to files.", fix)
+    limits.check(index, "tensors", len(mapping), limits.TENSORS)
     for name in set(mapping.values()):
         if not stays_inside(name):
             message = f"{index} names the shard {name!r}, which is outside its folder."

@@ -74,6 +74,8 @@ class Key:
     @property
     def target(self) -> str:
         """The name in the unwrapped model: of a module for a LoRA leaf, else of a tensor."""
+        if "base_layer" not in self.stem and "token_adapter" not in self.stem:
+            return self.stem
         parts = self.stem.split(".")
         return ".".join(part for part in parts if part not in ("base_layer", "token_adapter"))
 

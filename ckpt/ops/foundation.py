@@ -38,11 +38,13 @@ class Foundation:
     config: Json | None
     inside: list[Given] = field(default_factory=list)  # merged before any adapter that is given
     code_folder: Path | None = None
+    is_dequantized: bool = False
 
     @cached_property
     def lineage(self) -> Lineage:
         """With any LoRA inside it merged."""
-        own = stages.lineage_of(self.checkpoint, self.tensors)
+        # Dequantized values would count as different from the original's, and not as unknown.
+        own = stages.lineage_of(self.checkpoint, None if self.is_dequantized else self.tensors)
         return own.then(*(each.stage for each in self.inside))
 
     def stages(
@@ -61,10 +63,14 @@ class Foundation:
 
 
 def draft_for_checks(base: Checkpoint | None) -> Draft | None:
-    """For an operation that only compares with a base, and can do without a quantized one."""
-    if base is None or any(pairing.quantized(base)):
+    """For an operation that only compares with a base, and can do without one like GPTQ's."""
+    if base is None:
         return None
-    return Draft.of(base.name, base.config, embedded.plain_tensors(base))
+    tensors = embedded.plain_tensors(base)
+    dense, refusal = pairing.dequantized(base, tensors)
+    return (
+        None if refusal else Draft.of(base.name, base.config, dense.tensors if dense else tensors)
+    )
 
 
 def open_foundation(
@@ -78,9 +84,19 @@ def open_foundation(
 ) -> Foundation:
     """`origin` is the model that this one was trained from, which may have its remote code."""
     guard.admit_model(model)
-    guard.admit(pairing.quantized(model))
-    if not embedded.has_lora(model):
-        foundation = Foundation(model, embedded.plain_tensors(model), model.config)
+    has_lora = embedded.has_lora(model)
+    tensors = model.tensors if has_lora else embedded.plain_tensors(model)
+    dense, refusal = pairing.dequantized(model, tensors)
+    guard.admit(filter(None, [refusal]))
+    if dense:
+        config = modelconfig.dequantized(model.config, dense.dtype) if model.config else None
+        foundation = Foundation(model, dense.tensors, config, is_dequantized=True)
+        guard.report.changed.append(
+            f"Dequantized {model.name} from {', '.join(dense.schemes)} to {dense.dtype.name}. "
+            "Quantizing the result again loses part of the update."
+        )
+    elif not has_lora:
+        foundation = Foundation(model, tensors, model.config)
     else:
         parts = take_apart(model, guard, alpha, adapter_name)
         foundation = Foundation(

@@ -52,6 +52,9 @@ class Verifier:
     ) -> None:
         import psutil
 
+        if base.is_dequantized:
+            message = f"--verify runs both models in fp32, and {base.checkpoint.name} is quantized."
+            raise CkptError("verify-unavailable", message, _WITHOUT)
         if base.tensors.keys() != base.checkpoint.tensors.keys():
             message = (
                 "--verify compares with the base in transformers, which cannot load "

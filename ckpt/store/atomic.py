@@ -8,6 +8,7 @@ import glob
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pathlib import Path
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames
+from ckpt.formats.tensor import Extent
 from ckpt.store import disk, manifest
 from ckpt.store.manifest import FileRecord, Manifest
 
@@ -34,9 +36,17 @@ class FileWriter:
         self._hash = manifest.new_hash()
         self._size = self._flushed = self._released = 0
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | memoryview, origin: Extent | None = None) -> None:
+        """`origin` is where these same bytes are in a file that they may be cloned from."""
         self._hash.update(data)
-        disk.write(self._descriptor, memoryview(data))
+        rest, block = memoryview(data), disk.CLONE_BLOCK_BYTES
+        head = -self._size % block
+        whole = (len(data) - head) // block * block
+        if origin and origin.path and whole > 0 and (origin.offset + head) % block == 0:
+            disk.write(self._descriptor, rest[:head])
+            is_cloned = disk.clone(self._descriptor, origin.path, origin.offset + head, whole)
+            rest = rest[head + whole * is_cloned :]
+        disk.write(self._descriptor, rest)
         self._size += len(data)
         if self._size - self._flushed >= _WRITEBACK_BYTES:
             disk.start_writeback(self._descriptor, self._flushed, self._size - self._flushed)
@@ -76,6 +86,10 @@ class Staging:
         if len(self._syncs) > _OPEN_FILES:
             self._syncs.pop(0).result()
 
+    def can_clone_from(self, source: Path) -> bool:
+        with tempfile.TemporaryFile(dir=self.path) as probe:
+            return disk.clone(probe.fileno(), source, 0, disk.CLONE_BLOCK_BYTES)
+
     def sync(self) -> None:
         """Wait until every file so far is on the disk."""
         while self._syncs:
@@ -113,6 +127,8 @@ class Staging:
             disk.sync_folder(folder)
         check_target(self.target, force=self._force)  # a long write gives others time to get there
         if not (self.target.exists() and any(self.target.iterdir())):
+            if self.target.exists():  # Windows does not rename onto an empty folder
+                self.target.rmdir()
             disk.rename(self.path, self.target)
         elif not disk.exchange(self.path, self.target):
             self._replace_in_two_steps()

@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import shutil
+import struct
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EACCES, errno.EPERM, errno.EBADF)
 _START_WRITING = 2  # flags of sync_file_range
 _WRITE_AND_WAIT = 7
+CLONE_BLOCK_BYTES = 4096
+_CLONE_RANGE = 0x4020940D  # Linux's FICLONERANGE
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -31,6 +34,24 @@ def create(path: Path) -> int:
 def write(descriptor: int, data: memoryview) -> None:
     while len(data):
         data = data[os.write(descriptor, data) :]
+
+
+def clone(descriptor: int, source: Path, offset: int, length: int) -> bool:
+    """Append whole blocks of another file by sharing them, as XFS and Btrfs can. False if not."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    end = os.lseek(descriptor, 0, os.SEEK_CUR)
+    try:
+        with source.open("rb", buffering=0) as file:
+            fcntl.ioctl(
+                descriptor, _CLONE_RANGE, struct.pack("qQQQ", file.fileno(), offset, length, end)
+            )
+    except OSError:
+        return False  # and writing them instead reports whatever is really wrong
+    os.lseek(descriptor, end + length, os.SEEK_SET)
+    return True
 
 
 def start_writeback(descriptor: int, offset: int, length: int) -> None:

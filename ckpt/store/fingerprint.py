@@ -32,6 +32,7 @@ def take(tensors: Tensors) -> Json:
         name
         for name, tensor in tensors.items()
         if len(tensor.shape) >= 2 and tensor.dtype.is_plain_float and tensor.elements >= _RUN_LENGTH
+        if f"{name}.absmax" not in tensors  # 4-bit codes, which may be packed into floats
     ]
     picked = sorted(sorted(eligible, key=_number)[:_MATRICES])
     return {"version": VERSION, "samples": {name: _sample(name, tensors[name]) for name in picked}}

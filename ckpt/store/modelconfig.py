@@ -1,5 +1,7 @@
 """Reading and editing `config.json`, where a multimodal model nests its language model's keys."""
 
+import copy
+
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 
@@ -30,11 +32,25 @@ def vocabulary_size(config: Json) -> int | None:
 
 def quantization(config: Json) -> str | None:
     """The name of the method, for a config that says its weights are quantized."""
-    settings = lookup(config, "quantization_config", "compression_config")
-    if not isinstance(settings, dict) or not settings:
+    settings = quantization_settings(config)
+    if not settings:
         return None
     fallback = "bitsandbytes" if any(key.startswith("load_in_") for key in settings) else "unknown"
     return str(settings.get("quant_method") or fallback)
+
+
+def quantization_settings(config: Json) -> Json:
+    settings = lookup(config, "quantization_config", "compression_config")
+    return settings if isinstance(settings, dict) else {}
+
+
+def dequantized(config: Json, dtype: DType) -> Json:
+    plain = copy.deepcopy(config)
+    for section in text_sections(plain):
+        section.pop("quantization_config", None)
+        section.pop("_pre_quantization_dtype", None)
+    set_dtype(plain, dtype)
+    return plain
 
 
 def set_dtype(config: Json, dtype: DType) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from ckpt import wording
 from ckpt.errors import plain_errors
 from ckpt.formats import filenames, jsonfile
-from ckpt.store import locate, runs
+from ckpt.store import locate, modelconfig, runs
 from ckpt.store.locate import PathLike
 from ckpt.store.manifest import Training
 from ckpt_trainer import config_file, origin, run_folder
@@ -197,6 +197,8 @@ def _explanations(
             f"The model could not be traced: {sizer.untraceable.rstrip('.')}. These figures are "
             "from a formula for a usual decoder of its sizes, so leave a wider margin."
         )
+    if modelconfig.quantization(sizer.settings):
+        yield "The model is quantized. These figures are for plain weights, as ckpt train needs."
     if capacity is None:
         return
     if sizer.ranks > 1:

@@ -29,6 +29,9 @@ def launch(job: Job, nproc: int, on_event: OnEvent) -> TrainResult:
     if "RANK" in os.environ:
         message = "The ranks have been started already, by torchrun or the like."
         raise CkptError("config-invalid", message, "Leave --nproc out.")
+    if os.name != "posix":
+        message = "--nproc and ZeRO start their ranks in a way that Windows lacks."
+        raise CkptError("config-invalid", message, "Use WSL, or train on one device.")
     workers: dict[Connection, subprocess.Popen[bytes]] = {}
 
     def forward(number: int) -> None:

@@ -131,10 +131,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 scores = scores.to(dtype)
                 if for_hidden is not None:
                     for_hidden[start : start + length] = scores @ matrix
-                if for_weight is not None and dtype == torch.float32:
-                    for_weight.addmm_(scores.T, rows)
-                elif for_weight is not None:
-                    for_weight += scores.T @ rows
+                if for_weight is not None:
+                    _add_product(for_weight, scores.T, rows)
             del scores
         return loss
 
@@ -144,3 +142,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         gradients, context.gradients = context.gradients, None
         scaled = (None if each is None else each.mul_(upstream) for each in gradients)
         return (*scaled, None, None, None)
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    rows = max(1, CHUNK_ELEMENTS // total.shape[1])  # or the product is as large as the head
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        part += (factor @ right).float()

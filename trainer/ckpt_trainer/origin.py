@@ -95,6 +95,10 @@ def _open(base: Checkpoint, guard: Guard) -> Foundation:
             f"Merge it first, and train on the result: {wording.command('merge', base.name)}",
         )
     opened = foundation.open_foundation(base, guard)
+    if opened.is_dequantized:
+        message = f"{base.name} is quantized, and ckpt train takes only plain weights."
+        fix = f"Name the unquantized model, or make one: {wording.command('recover', base.name)}"
+        raise CkptError("quantized-base", message, fix)
     if (base.folder / filenames.ADAPTER_CONFIG).exists():
         message = f"{base.name} also holds adapter files, which transformers would load on top."
         raise CkptError("adapter-beside-model", message, "Move them to a folder of their own.")

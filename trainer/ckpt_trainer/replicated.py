@@ -78,6 +78,7 @@ class Replicated(Strategy):
                 bucket, flat.split([g.numel() for g in bucket]), strict=True
             ):
                 gradient.copy_(summed.view_as(gradient))
+            del flat, summed  # before the next is made
         if self._config.fp16:
             self._scaler.scale(gradients[0].new_zeros(()))  # its scale exists from its first use
             self._scaler.unscale_(self._optimizer)

@@ -30,6 +30,7 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[tuple[Allocation, int]] = []  # with 1 for allocated, and -1 for freed
+        self._sum: tuple[Allocation | None, int] = None, 0  # the last one's operand, and when
         self._fake, self._vocabulary = fake, vocabulary
         self._live = {_key(weight): Allocation("weights", 0) for weight in weights}
 
@@ -42,13 +43,19 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        if any(isinstance(each, FakeTensor) for each in tree_leaves((args, kwargs))):
+        if func.__name__ == "_grouped_mm.default" and args[0].dtype != torch.bfloat16:
+            # Its fake kernel takes only bf16, and its real one any float.
+            narrow = (each.to(torch.bfloat16) for each in args[:2])
+            result = func(*narrow, *args[2:], **kwargs).to(args[0].dtype)
+        elif any(isinstance(each, FakeTensor) for each in tree_leaves((args, kwargs))):
             result = func(*args, **kwargs)
         else:
             result = self._without_fake_inputs(func, args, kwargs)
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, torch.Tensor) and _key(tensor) not in self._live:
                 self._allocated(tensor, self._term(func, args, tensor))
+        if func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled():
+            self._sum = self._live.get(_key(args[0])), len(self.events)
         return result
 
     def _without_fake_inputs(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -72,7 +79,13 @@ class Recorder(TorchDispatchMode):
         storage, key = tensor.untyped_storage(), _key(tensor)
         self._live[key] = Allocation(term, storage.nbytes())
         self.events.append((self._live[key], 1))
-        weakref.finalize(storage, lambda: self.events.append((self._live.pop(key), -1)))
+        weakref.finalize(storage, self._freed, key)
+
+    def _freed(self, key: int) -> None:
+        allocation, (operand, position) = self._live.pop(key), self._sum
+        # autograd adds one gradient to another in place, except under a mode like this one.
+        is_reused = allocation is operand and len(self.events) - position < 2
+        self.events.insert(position - 1 if is_reused else len(self.events), (allocation, -1))
 
 
 def _key(tensor: torch.Tensor) -> int:
