@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, filenames, weights
 from ckpt.formats.tensor import LazyTensor
 
 _ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
+_WAITS_SECONDS = (1, 4)
+Answer = TypeVar("Answer")
 _CACHE_PATH = re.compile(
     r"models--(?P<repo>[\w.-]+)[/\\]snapshots[/\\](?P<commit>[0-9a-f]{40})\W?$"
 )
@@ -62,16 +67,27 @@ def cached(hub_id: HubId, subfolder: str = "") -> Snapshot | None:
 
 def fetch(hub_id: HubId, *, subfolder: str = "", headers_only: bool = False) -> Snapshot:
     """Download one copy of the weights and the files that go with it."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants, errors
 
     with _hub_errors(hub_id):
         try:
-            info = HfApi().model_info(hub_id.repo, revision=hub_id.revision)
+            options: dict[str, Any] = {
+                "revision": hub_id.revision,
+                "timeout": constants.HF_HUB_ETAG_TIMEOUT,
+            }
+            info = _patiently(functools.partial(HfApi().model_info, hub_id.repo, **options))
         except Exception as error:
             # As transformers does: what is cached still works when the Hub does not answer.
-            if snapshot := cached(hub_id, subfolder):
+            snapshot, names = (
+                cached(hub_id, subfolder),
+                (*weights.MODEL_FILES, *weights.ADAPTER_FILES),
+            )
+            was_refused = isinstance(error, errors.RepositoryNotFoundError)
+            if snapshot and (
+                not was_refused or weights.standard(snapshot.folder / subfolder, names)
+            ):
                 return snapshot
-            raise error
+            raise
         listed = [sibling.rfilename for sibling in info.siblings or ()]
         prefix = f"{subfolder}/" if subfolder else ""
         choices = [prefix + name for name in (*weights.MODEL_FILES, *weights.ADAPTER_FILES)]
@@ -103,6 +119,19 @@ def fetch_config(hub_id: HubId) -> Path:
         return Path(hf_hub_download(hub_id.repo, filenames.CONFIG, revision=hub_id.revision)).parent
 
 
+def _patiently(request: Callable[[], Answer]) -> Answer:
+    """huggingface-hub tries downloads again by itself, and these requests only once."""
+    for seconds in _WAITS_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status not in (429, 500, 502, 503, 504):
+                raise
+        time.sleep(seconds)
+    return request()
+
+
 def _is_companion(name: str, prefix: str, headers_only: bool) -> bool:
     inner = name.removeprefix(prefix)
     if headers_only:
@@ -128,7 +157,9 @@ def _headers(hub_id: HubId, commit: str, files: list[str]) -> dict[str, LazyTens
     from huggingface_hub import parse_safetensors_file_metadata
 
     def header(file: str) -> dict[str, LazyTensor]:
-        tensors = parse_safetensors_file_metadata(hub_id.repo, file, revision=commit).tensors
+        tensors = _patiently(
+            lambda: parse_safetensors_file_metadata(hub_id.repo, file, revision=commit)
+        ).tensors
         return {name: _unreadable(info.dtype, info.shape) for name, info in tensors.items()}
 
     with ThreadPoolExecutor(8) as pool:
@@ -162,6 +193,12 @@ def _hub_errors(hub_id: HubId) -> Iterator[None]:
         fix = "Check the spelling. For a private repository, run `hf auth login`."
         raise CkptError("not-found", message, fix) from None
     except Exception as error:  # the HTTP library, and so its errors, differ between versions
+        is_absent = isinstance(error, errors.EntryNotFoundError)
+        if is_absent and not isinstance(error, errors.LocalEntryNotFoundError):
+            message = f"{hub_id} has no {filenames.CONFIG}, or lacks a file that it lists."
+            raise CkptError(
+                "wrong-kind", message, "For an adapter or a GGUF, give its base."
+            ) from None
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         if isinstance(error, errors.OfflineModeIsEnabled):
             reason = "HF_HUB_OFFLINE is set"

@@ -77,7 +77,7 @@ class SavedState:
     def as_shards(self) -> Shards:
         try:
             return self._as_shards()
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise damaged(
                 self._checkpoint / INDEX, f"it does not fit the ranks' files ({error!r:.100})"
             ) from None

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from ckpt.errors import CkptError
+from ckpt.errors import CkptError, damaged
 from ckpt.formats import filenames, hub, jsonfile, shard_folders, weights
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.shards import Shards
@@ -97,7 +97,10 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Json | None:
-        return jsonfile.read_optional(self.folder / filenames.CONFIG)
+        config = jsonfile.read_optional(self.folder / filenames.CONFIG)
+        if config and isinstance(config.get("model_type"), list | dict):
+            raise damaged(self.folder / filenames.CONFIG, "its model_type is no name")
+        return config
 
     @cached_property
     def adapter_config(self) -> Json | None:

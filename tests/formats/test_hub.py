@@ -1,9 +1,11 @@
 """Each test has a cache of its own, which huggingface-hub reads from the environment on import."""
 
+import http.server
 import json
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -63,3 +65,54 @@ def test_inspecting_a_hub_id_downloads_no_weights(tmp_path, download):
 @pytest.mark.parametrize("text", ["./a", "/a/b", "a/b/c", "D:\\models\\qwen", "a b", "~/a"])
 def test_paths_are_no_hub_ids(text):
     assert hub.parse(text) is None
+
+
+@pytest.fixture
+def hub_that_answers(monkeypatch):
+    """A server of our own in the Hub's place. It gives these answers in turn, then hangs."""
+    answers, done = [], threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "example" in self.path and not answers:
+                done.wait(60)
+                return
+            status, code = answers.pop(0) if "example" in self.path else (404, "")
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
+        yield answers
+        done.set()
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("answers", "advice"),
+    [
+        ([(429, ""), (403, "GatedRepo")], "Accept its terms"),
+        ([(404, "RepoNotFound")], "auth login"),
+    ],
+)
+def test_a_refusal_is_not_hidden_by_a_cached_config(
+    answers, advice, hub_that_answers, base, tmp_path
+):
+    (base / "model.safetensors").unlink()
+    put_in_cache(tmp_path / "cache", "example/tiny", base)
+    hub_that_answers.extend(answers)
+    assert (
+        advice in ckpt(tmp_path / "cache", "inspect", "example/tiny", offline=False)["error"]["fix"]
+    )
+
+
+def test_a_hub_that_hangs_leaves_the_cache(hub_that_answers, base, tmp_path):
+    put_in_cache(tmp_path / "cache", "example/tiny", base)
+    assert ckpt(tmp_path / "cache", "inspect", "example/tiny", offline=False)["kind"] == "model"

@@ -15,6 +15,11 @@ from fixtures import elastic, memory, tiny, training
 from fixtures.processes import on_ranks
 from tests.helpers import refused
 
+_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10_000.0}
+DYNAMIC_ROPE = {
+    "model_kwargs": {"rope_scaling": _ROPE, "max_position_embeddings": 16},
+    "max_length": 99,
+}
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's RLIMIT_DATA"),
     pytest.mark.xdist_group("elastic"),
@@ -76,7 +81,9 @@ def test_a_sample_that_cannot_fit_is_named_before_step_1_with_a_command_that_wor
     assert (verb, result.finished, result.samples) == ("resume-train", True, 24)
 
 
-@pytest.mark.parametrize("changes", [{}, {"fp16": True}, {"lora": None, "bf16": True}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"fp16": True}, {"lora": None, "bf16": True}, DYNAMIC_ROPE]
+)
 def test_the_trial_changes_nothing(changes, train):
     with mock.patch.object(Passes, "try_longest"):
         untried = train("untried", max_steps=3, **changes)

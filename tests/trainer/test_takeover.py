@@ -11,6 +11,7 @@ import ckpt
 import ckpt_trainer
 from ckpt.formats import shard_folders
 from ckpt_trainer import CheckpointCallback, newest_checkpoint
+from ckpt_trainer.ranks import Ranks
 from fixtures import elastic, sharded, tiny
 from fixtures.processes import on_ranks
 from tests.helpers import codes, contents, refused
@@ -115,6 +116,35 @@ def test_a_run_on_images_gets_its_own_trainers_command(run, base, config):
         ckpt_trainer.resume(run / "checkpoint-2", config=config)
 
 
+def test_a_full_model_keeps_its_config_and_its_tokenizer(base, config, tmp_path):
+    theirs = tiny.train_run(tmp_path / "theirs", base, 4, lora=False) / "checkpoint-2"
+    tiny.edit_json(theirs / "config.json", rms_norm_eps=0.5, eos_token_id=257)
+    tiny.tokenizer(eos_token="<|start|>").save_pretrained(theirs)
+    with refused("base-mismatch", "model_kwargs.rms_norm_eps=0.5"):
+        ckpt_trainer.resume(theirs, config=config)
+
+    saved = Path(
+        ckpt_trainer.resume(theirs, "model_kwargs.rms_norm_eps=0.5", config=config).checkpoint
+    )
+
+    model_config = tiny.read_json(saved / "config.json")
+    assert (model_config["rms_norm_eps"], model_config["eos_token_id"]) == (0.5, 257)
+    assert tiny.read_json(saved / "tokenizer_config.json")["eos_token"] == "<|start|>"
+
+
+def test_another_base_is_refused(run, config, tmp_path):
+    other = tiny.save_base(tmp_path / "other", seed=5)
+    with refused("base-mismatch", "--allow base-mismatch"):
+        ckpt_trainer.resume(run / "checkpoint-2", f"model_name_or_path={other}", config=config)
+
+
+def test_the_callback_needs_no_collective_on_cpu_tensors(base, tmp_path, monkeypatch):
+    """A Trainer's group on GPUs is NCCL's alone."""
+    monkeypatch.delattr(Ranks, "sum_in_place")
+    theirs = tiny.train_run(tmp_path / "theirs", base, 2, callbacks=[CheckpointCallback()])
+    assert (theirs / "checkpoint-2/ckpt.json").exists()
+
+
 def test_a_config_that_contradicts_the_checkpoint(run, config):
     with refused("config-invalid", "lora.r=8.*has 4"):
         ckpt_trainer.resume(run / "checkpoint-2", "lora.r=8", config=config)
@@ -196,4 +226,6 @@ class TestUnderZero3:
             2,
             True,
         )
+        # Their steps had two samples on each of two ranks, which three ranks cannot share.
+        assert any("a step had 4 samples" in note for note in first["notes"]) == (ranks == 3)
         assert any("place in the schedule" in note for note in first["notes"])

@@ -175,3 +175,10 @@ def test_the_command_line(settings, tmp_path, command, monkeypatch):
         assert expected in printed
     assert '"step": 12' in command("resume-train", "num_train_epochs=2", "--json").stdout
     command("train", "sft.yaml", "oops", status=2)
+
+
+def test_a_typo_is_caught_beside_the_names_of_experts(train, tmp_path):
+    model = tiny.save_base(tmp_path / "moe", "qwen3_moe")
+    tiny.tokenizer().save_pretrained(model)
+    with refused("nothing-to-train", "matches q_porj under"):
+        train(model_name_or_path=model, lora={"target_modules": ["q_porj", "gate_proj", "up_proj"]})

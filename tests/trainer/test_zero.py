@@ -127,6 +127,7 @@ def test_a_users_json_with_auto_values(settings, train, tmp_path):
         ({"optimizer": {"type": "Lamb"}}, "Lamb"),
         ({"scheduler": {"type": "WarmupLR"}}, "lr_scheduler_type"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "NVMe"),
+        ({"zero_optimization": {"zero_hpz_partition_size": 2}}, "hpz"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
     ],
 )

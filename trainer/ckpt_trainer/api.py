@@ -57,7 +57,7 @@ def resume(
     allowed = tuple(Guard(allow).allow)
     if config is not None:
         settings, source, beside = config_file.given(config, overrides)
-        taken, settings = takeover.plan(run, settings)
+        taken, settings = takeover.plan(run, settings, int(os.environ.get("WORLD_SIZE", nproc)))
         built = config_file.anchored(config_file.build(settings, source), beside)
         job = Job(built, False, None, weights_only, trust_remote_code, allowed, taken)
         return _start(job, nproc, on_event)

@@ -44,7 +44,7 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         folder, ranks = Path(args.output_dir, f"checkpoint-{state.global_step}"), _ranks(args)
-        ranks.sum(0)  # until every rank has written its files
+        ranks.gather(None)  # waits for every rank's files, even over NCCL alone
         paths = ranks.on_first(lambda: _files_to_record(folder))
         # Shards can be a terabyte, so the ranks share the reading where they share a disk.
         readers = 1 if args.save_on_each_node else ranks.size

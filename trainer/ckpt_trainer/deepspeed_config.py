@@ -17,7 +17,7 @@ _UNSUPPORTED = f"""
     expert_parallel pipeline tensor_parallel sequence_parallel_size elasticity.enabled
     fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states
     {_ZERO}.zenflow {_ZERO}.zero_quantized_weights {_ZERO}.zero_quantized_nontrainable_weights
-    {_ZERO}.offload_optimizer.super_offload
+    {_ZERO}.offload_optimizer.super_offload {_ZERO}.reflow {_ZERO}.zero_hpz_partition_size
     """.split()
 
 
@@ -46,6 +46,7 @@ def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
         _set(settings, path, value)
     settings.pop("optimizer")
     settings.pop("scheduler", None)
+    settings.pop("managed_gradient_accumulation", None)
 
     _set(settings, f"{_ZERO}.stage", config.stage)
     width = modelconfig.lookup(model_config, "hidden_size", "n_embd", "d_model")
@@ -58,6 +59,7 @@ def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
     ):
         if settings[_ZERO].get(key, "auto") == "auto":
             settings[_ZERO][key] = size
+    settings[_ZERO].pop("compute_grad_norm", None)  # the norm is how an overflow shows
     settings[_ZERO].pop("cpu_offload", None)  # the old name of the first of these
     for key, is_wanted in (
         ("offload_optimizer", config.offloaded != "none"),
@@ -73,7 +75,7 @@ def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
 def _refuse_unsupported(settings: Json, config: TrainConfig) -> None:
     remove = "Remove it there."
     for path in (path for path in _UNSUPPORTED if _get(settings, path)):
-        if (path, _get(settings, path)) != ("sequence_parallel_size", 1):
+        if not (path.endswith("_size") and _get(settings, path) == 1):
             raise _invalid(f"{path} is set, which ckpt train does not support", remove)
     for key in ("offload_optimizer", "offload_param"):
         device, share = (_get(settings, f"{_ZERO}.{key}.{name}") for name in ("device", "ratio"))

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import math
+import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +23,7 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer import stored_weights, tensors
 from ckpt_trainer.strategy import Strategy
 
+_INERT = re.compile(r"_.*|(torch_)?dtype|transformers_version|use_cache|architectures|auto_map")
 _SETTINGS = ("lr", "initial_lr")
 
 
@@ -33,7 +38,11 @@ def load(
         if name in weights and weights[name].shape == buffer.shape:
             tensors.fill(buffer, weights[name])
     exact = ["the fp32 master weights" if source.shards else "the weights", "the step"]
-    lost = ["the order of the data, so samples may come again", "the template", "the random state"]
+    lost = [
+        "the order of the data, so samples may come again",
+        "its way of building prompts",
+        "the random state",
+    ]
     if adam is None:
         lost.insert(0, "Adam's state, as asked")
     else:
@@ -48,6 +57,24 @@ def load(
             was = " and ".join(f"{rate:.3g}" for rate in rates)
             lost.insert(0, f"the learning rate, which was {was} and is {learning_rate:.3g}")
     return [f"Carried over exactly: {'; '.join(exact)}.", f"Not carried over: {'; '.join(lost)}."]
+
+
+def adopt_config(model: Any, source: Checkpoint) -> None:
+    """The same weights under another config, such as another RoPE, are another model."""
+    if source.kind == "adapter" or source.config is None:
+        return
+    ours = model.config.to_dict()
+    theirs = type(model.config).from_dict(copy.deepcopy(source.config)).to_dict()
+    differing = {k: v for k, v in theirs.items() if ours.get(k) != v and not _INERT.fullmatch(k)}
+    for key in [key for key in differing if key.endswith("_token_id")]:
+        setattr(model.config, key, differing.pop(key))  # Trainer takes them from its tokenizer
+    if differing:
+        overrides = (f"model_kwargs.{k}={json.dumps(v, default=str)}" for k, v in differing.items())
+        raise CkptError(
+            "base-mismatch",
+            f"{source.name} was trained with another {wording.some(differing)} than the model has.",
+            f"Give the model that it was trained from, or add: {shlex.join(overrides)}",
+        )
 
 
 def _weights(strategy: Strategy, source: Checkpoint) -> dict[str, LazyTensor]:

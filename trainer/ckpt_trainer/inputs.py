@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpt.checks import foreign
@@ -15,6 +15,7 @@ from ckpt.lora.config import LoraConfig
 from ckpt.ops.guard import Guard
 from ckpt.store import locate, modelconfig
 from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.tokenizer import Tokenizer
 from ckpt_trainer import (
     config_file,
     deepspeed_config,
@@ -68,7 +69,13 @@ def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> 
             note,
         )
         _check_same_stages(start, checkpoint)
-    for each in guard.warnings:
+    home = job.takeover.checkpoint.home if job.takeover else None
+    home = folder / filenames.PARENTS / origin.CONTINUED if config.continue_from else home
+    if home and (theirs := Tokenizer(home)).exists and theirs.vocabulary_files():
+        start = replace(start, tokenizer_home=home)
+    for each in list(guard.warnings):
+        if job.takeover and each.code == "base-mismatch":  # a resume, and no move to another base
+            guard.refuse(each.code, each.message, "Give that base with model_name_or_path=...")
         note(f"Warning: {each.message}")
 
     source = locate.checkpoint(start.model, "train")
@@ -77,7 +84,9 @@ def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> 
         takeover.refuse_untrainable(job.takeover.checkpoint, settings)
     deepspeed = deepspeed_config.resolve(config, ranks, settings) if config.stage else {}
     with architecture.quiet():
-        tokenizer = model.load_tokenizer(source.folder, config, job.trust_remote_code)
+        tokenizer = model.load_tokenizer(
+            start.tokenizer_home or source.folder, config, job.trust_remote_code
+        )
     longest = config.longest_sample(settings)
     preparation = Preparation(
         config, tokenizer, longest, modelconfig.vocabulary_size(settings), note

@@ -57,10 +57,15 @@ def _start_worker(rank: int, nproc: int, store: Path) -> tuple[Connection, subpr
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, STORE_VARIABLE: store.as_uri()}
+    same_imports = f"import sys; sys.path[:] = {sys.path!a}"  # and not the working directory
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-c", f"from {__name__} import work; work({theirs.fileno()})"],
+            [
+                sys.executable,
+                "-c",
+                f"{same_imports}; from {__name__} import work; work({theirs.fileno()})",
+            ],
             env={**defaults, **os.environ, **{key: str(value) for key, value in place.items()}},
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # or Ctrl-C would reach it twice: directly, and through us

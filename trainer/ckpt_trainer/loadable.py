@@ -37,21 +37,20 @@ class Loadable:
         if config.is_lora:
             state = peft.get_peft_model_state_dict(model, live, save_embedding_layers=False)
             state.update(_frozen_extras(live, config, state))
-            files = {
-                **adapter_files.companions_of(folder),
-                filenames.ADAPTER_CONFIG: _adapter_config(model, origin),
-            }
+            files = adapter_files.companions_of(folder)
+            if origin.tokenizer_home:
+                files = adapter_files.companions_of(origin.tokenizer_home, files)
+            files[filenames.ADAPTER_CONFIG] = _adapter_config(model, origin)
         else:
             # A tied weight is stored under its first name only.
             seen: dict[int, tuple[str, torch.Tensor]] = {}
             for name, tensor in live.items():
                 seen.setdefault(id(tensor), (name, tensor))
             state = dict(seen.values())
-            files = {
-                n: f
-                for n, f in Companions(Checkpoint.at(folder)).files.items()
-                if not filenames.may_hold_tensors(n)
-            }
+            companions = Companions(Checkpoint.at(folder))
+            if origin.tokenizer_home:
+                companions.take_changes_from(origin.tokenizer_home)
+            files = {n: f for n, f in companions.files.items() if not filenames.may_hold_tensors(n)}
             files[filenames.CONFIG] = _model_config(model, folder, compute_dtype(config))
         if config.chat_template:
             files[tokenizer.TEMPLATE] = config.chat_template.encode()

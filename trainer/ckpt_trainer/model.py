@@ -24,6 +24,8 @@ from ckpt_trainer.failures import blamed_on
 from ckpt_trainer.ranks import Ranks
 from ckpt_trainer.strategy import compute_dtype
 
+# As transformers 4 named them. PEFT moves these to the fused parameters of transformers 5.
+_EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 _LORA_DEFAULTS = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
@@ -201,10 +203,9 @@ def _wrap(model: Any, lora: Any) -> Any:
     with blamed_on("nothing-to-train", "PEFT cannot apply the LoRA", fix):
         wrapped = peft.get_peft_model(model, lora)
     # PEFT is content if any one name matches, so a typo would silently train less.
-    has_experts = bool(getattr(wrapped.peft_config["default"], "target_parameters", None))
-    if not has_experts and (
-        stray := sorted(n for n in asked if not any(f".{name}".endswith(f".{n}") for name in names))
-    ):
+    if fused := getattr(wrapped.peft_config["default"], "target_parameters", None):
+        names += [*fused, *_EXPERT_MATRICES]
+    if stray := sorted(n for n in asked if not any(f".{name}".endswith(f".{n}") for name in names)):
         raise CkptError(
             "nothing-to-train",
             f"No module of the model matches {', '.join(stray)} under `lora`.",

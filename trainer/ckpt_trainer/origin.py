@@ -32,6 +32,7 @@ class Origin:
     lineage: Lineage  # of the model that the new weights go on
     model: str  # what every rank loads: a folder, or a Hub id with its commit
     continued: Stage | None = None
+    tokenizer_home: Path | None = None  # where the weights that go on training bring their own
 
     @property
     def has_stages(self) -> bool:

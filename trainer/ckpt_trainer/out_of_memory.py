@@ -56,7 +56,7 @@ def _advice(config: TrainConfig, ranks: Ranks, longest: int | None) -> tuple[str
         passes = config.per_device_train_batch_size * config.gradient_accumulation_steps
         failed = replace(config, per_device_train_batch_size=1, gradient_accumulation_steps=passes)
     # Whatever the device seems to have, it had less than what failed.
-    room = min(_free_bytes(ranks.device), int(0.8 * sizer.on_device(failed).total))
+    room = min(_usable_bytes(ranks.device), int(0.8 * sizer.on_device(failed).total))
     has_started, has_saved = runs.is_ours(folder), folder.is_dir() and runs.Run.at(folder)
     found = advice.suggest(sizer, config, room, may_switch_to_lora=not has_saved)
     if not found:
@@ -70,8 +70,9 @@ def _advice(config: TrainConfig, ranks: Ranks, longest: int | None) -> tuple[str
     return split, wording.command("resume-train", folder, *overrides)
 
 
-def _free_bytes(device: torch.device) -> int:
+def _usable_bytes(device: torch.device) -> int:
+    """With what this process has, since DeepSpeed never lets go of its engine."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(0.9 * torch.cuda.mem_get_info(device)[0])
-    return int(psutil.virtual_memory().available)
+        free = torch.cuda.mem_get_info(device)[0]
+        return int(0.9 * (free + torch.cuda.memory_reserved(device)))
+    return int(psutil.virtual_memory().available + psutil.Process().memory_info().rss)

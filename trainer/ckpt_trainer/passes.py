@@ -54,14 +54,18 @@ class Passes:
         passes = min(2, config.gradient_accumulation_steps)
         numbers = [data.longest] * (passes * config.per_device_train_batch_size * self.ranks.size)
         random_state, scalars = rng.capture(self.ranks.device), strategy.scalars()
-        buffers = {name: b.to("cpu", copy=True) for name, b in strategy.model.named_buffers()}
+        saved = strategy.model.state_dict(keep_vars=True)
+        buffers = {
+            b: b.to("cpu", copy=True) for n, b in strategy.model.named_buffers() if n in saved
+        }
         self.train(data, numbers, 0.0)
         strategy.update(0.0)
+        with torch.no_grad():
+            self._one(data, [], 0.0)  # a short pass takes a dynamic RoPE back to its own scale
         strategy.restore_scalars(scalars)
         rng.restore(random_state, self.ranks.device)
-        for name, buffer in strategy.model.named_buffers():
-            if name in buffers and buffers[name].shape == buffer.shape:  # a cache may have grown
-                buffer.copy_(buffers[name])
+        for buffer, before in buffers.items():
+            buffer.copy_(before)
 
     def _own(self, numbers: Sequence[int], size: int, passes: int) -> list[Sequence[int]]:
         """In a last, short step a rank may get no samples, and in lockstep must still take part."""

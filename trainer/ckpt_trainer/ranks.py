@@ -88,6 +88,12 @@ def join(config: TrainConfig) -> Iterator[Ranks]:
         dist.init_process_group(backend, store, _PATIENCE, world_size=size, rank=rank)
     try:
         yield Ranks(rank, size, device)
+    except BaseException:
+        if starts_group and device.type == "cuda":
+            # An orderly end would wait for the other ranks, which are waiting for this one.
+            starts_group = False
+            getattr(dist.distributed_c10d, "_abort_process_group", lambda: None)()
+        raise
     finally:
         if starts_group:
             dist.destroy_process_group()

@@ -111,6 +111,8 @@ def _set_up(
     source = group.on_all(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
     with architecture.quiet():
         strategy = _strategy(job, inputs, source, group)
+        if taken := job.takeover:
+            group.on_all(lambda: foreign_state.adopt_config(strategy.model, taken.checkpoint))
         files = group.on_all(lambda: Loadable(strategy, config, source, inputs.origin))
         if not strategy.loss.is_chunked:
             note("The model's head is more than a matrix product, so its logits are held whole.")
@@ -136,6 +138,8 @@ def _set_up(
             lambda: foreign_state.load(strategy, theirs, rate, job.weights_only)
         ):
             note(text)
+        if (samples := job.takeover.step_samples) not in (None, progress.step_samples):
+            note(f"Warning: a step had {samples} samples, and now has {progress.step_samples}.")
     strategy.publish_masters()
     note(
         f"Training {sum(map(math.prod, strategy.shapes.values())):,} parameters on {group.size} x "

@@ -25,6 +25,7 @@ _CARRIED = """
     adam_beta1 adam_beta2 adam_epsilon max_grad_norm per_device_train_batch_size
     gradient_accumulation_steps
     """.split()
+_BATCH, _PASSES = "per_device_train_batch_size", "gradient_accumulation_steps"
 _ALTERNATIVES = (
     {"warmup_steps", "warmup_ratio"},
     {"max_steps", "num_train_epochs"},
@@ -37,6 +38,7 @@ _OTHER_SENSES = ("vision_config", "visual", "audio_config", "mm_vision_tower", "
 class Takeover:
     folder: str
     step: int
+    step_samples: int | None  # over all of its ranks
     notes: tuple[str, ...]
 
     @property
@@ -44,7 +46,7 @@ class Takeover:
         return locate.checkpoint(self.folder, "resume-train", prefer_adapter=True)
 
 
-def plan(spec: PathLike | None, given: Json) -> tuple[Takeover, Json]:
+def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json]:
     """Also returns the new run's settings: those that are given, over the Trainer's own."""
     source = _source(spec)
     history = source.history
@@ -58,6 +60,7 @@ def plan(spec: PathLike | None, given: Json) -> tuple[Takeover, Json]:
         theirs["max_steps"] = history.max_steps
     if theirs.get("lr_scheduler_type", "linear") not in get_args(Schedule):
         del theirs["lr_scheduler_type"]
+    samples = _share_out(theirs, source, ranks)
     overruled = set(given).union(*(keys for keys in _ALTERNATIVES if keys & given.keys()))
     kept = {key: value for key, value in theirs.items() if key not in overruled}
     notes = [*source.notes]
@@ -67,9 +70,9 @@ def plan(spec: PathLike | None, given: Json) -> tuple[Takeover, Json]:
     notes += [
         f"{key} is now {given[key]!r}, and was {value!r}."
         for key, value in theirs.items()
-        if given.get(key, value) != value
+        if given.get(key, value) != value and key != _PASSES
     ]
-    takeover = Takeover(str(source.folder.resolve()), history.step, tuple(notes))
+    takeover = Takeover(str(source.folder.resolve()), history.step, samples, tuple(notes))
     return takeover, {**kept, **given, **_what_is_trained(source, given)}
 
 
@@ -106,6 +109,18 @@ def _source(spec: PathLike | None) -> Checkpoint:
         message = f"{source.name} is a checkpoint of ckpt train, whose run has its own config."
         raise CkptError("wrong-kind", message, wording.command("resume-train", source.name))
     return source
+
+
+def _share_out(theirs: Json, source: Checkpoint, ranks: int) -> int | None:
+    """Returns the samples of a step, and keeps them on other ranks where they divide."""
+    if _BATCH not in theirs or _PASSES not in theirs:
+        return None
+    their_ranks = (
+        source.shards.ranks if source.shards else len(list(source.home.glob("rng_state_*")))
+    )
+    passes = theirs[_PASSES] * max(1, their_ranks)
+    theirs[_PASSES] = max(1, round(passes / ranks))
+    return int(theirs[_BATCH] * passes)
 
 
 def _what_is_trained(source: Checkpoint, given: Mapping[str, Any]) -> Json:
