@@ -1,12 +1,21 @@
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
+import pytest
 import torch
+import transformers
+import yaml
+from click.shell_completion import ShellComplete
+from packaging.version import Version
 
 from ckpt.checks.catalog import CODES
+from ckpt.cli.main import cli
 from fixtures import self_wrapping as towers
+from fixtures import sharded, tiny, training
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,6 +35,73 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def examples():
+    """Each block of the README and the guides."""
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+        blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+        for language, text in blocks if page.name != "second-stage.md" else ():
+            yield pytest.param(language, text, id=page.stem)
+
+
+@pytest.fixture(scope="module")
+def users_folder(tmp_path_factory):
+    """With all that the examples name."""
+    folder = tmp_path_factory.mktemp("user")
+    base = tiny.save_base(folder / "models/llama")
+    for seed, name in enumerate(["runs/my-lora", "stage1", "stage2"], 1):
+        tiny.save_adapter(folder / name, base, seed)
+    sharded.synthetic(folder / "runs/zero3", tiny.read_tensors(base), ranks=2, stage=3, adam=True)
+    shutil.copy(base / "config.json", folder / "runs/zero3")
+    tiny.train_run(folder / "their-run", base, 4)
+    data = training.write_jsonl(folder / "train.jsonl", training.rows())
+    config = {"model_name_or_path": str(base), "train_file": data.name, "output_dir": "runs/stage1"}
+    (folder / "sft.yaml").write_text(yaml.safe_dump(config | {"lora": {}, "use_cpu": True}))
+    return folder
+
+
+@pytest.mark.xdist_group("docs")
+@pytest.mark.parametrize(("language", "text"), list(examples()))
+def test_the_examples_run(language, text, users_folder, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(shutil.copytree(users_folder, tmp_path / "user"))
+    if language == "python":
+        arguments = transformers.TrainingArguments("out", max_steps=1, report_to=[], use_cpu=True)
+        rows = [{"input_ids": [1, 2], "labels": [1, 2]}]
+        model = tiny.load(Path("models/llama"))
+        exec(text, {"trainer": transformers.Trainer(model, arguments, train_dataset=rows)})
+        assert any(Path().glob("**/ckpt.json"))
+        return
+    if "zero_stage" in text:
+        pytest.importorskip("deepspeed")
+    for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
+        if program == "make":
+            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+        else:
+            assert program == "ckpt"
+            command(*arguments)
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_every_help_has_examples_that_parse(name, command):
+    shown = re.findall(rf"^ +ckpt {name}\b(.*)", command(name, "--help").stdout, re.M)
+    assert shown
+    for line in shown:
+        cli.commands[name].make_context(name, shlex.split(line))
+
+
+def test_completion():
+    complete = ShellComplete(cli, {}, "ckpt", "_CKPT_COMPLETE").get_completions
+    assert [each.value for each in complete([], "con")] == ["consolidate"]
+    assert [each.value for each in complete(["train", "sft.yaml"], "zero")] == ["zero_stage="]
+
+
+def test_the_oldest_versions_that_are_tested_are_those_that_are_declared():
+    declared = dict(re.findall(r'"([a-z-]+)>=([0-9.]+)"', (ROOT / "pyproject.toml").read_text()))
+    tested = dict(re.findall(r"(.+)==(.+)", (ROOT / "constraints-oldest.txt").read_text()))
+    assert {name: Version(declared[name]) for name in tested} == {
+        n: Version(v) for n, v in tested.items()
+    }
 
 
 def test_the_commands_of_the_second_stage_guide(tmp_path, monkeypatch, command):

@@ -7,6 +7,7 @@ from ckpt.errors import CkptError
 HEADER_BYTES = 100_000_000  # the limit of the safetensors library itself
 TENSORS = 1_000_000  # in a file or an index
 DIMENSIONS = 32
+RANKS = 100_000
 JSON_BYTES = 200_000_000
 JSON_VALUES = 10_000_000
 NESTING = 64

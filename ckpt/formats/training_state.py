@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ckpt.errors import damaged
-from ckpt.formats import filenames, jsonfile, shards, weights
+from ckpt.formats import filenames, jsonfile, limits, shards, weights
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.shards import MOMENTS, Adam, Shards
 from ckpt.formats.tensor import LazyTensor, joined, main_dtype
@@ -84,7 +84,9 @@ class SavedState:
 
     def _as_shards(self) -> Shards:
         ranks = self._index["ranks"]
-        paths = {rank: self._path(rank) for rank in range(min(ranks, 1 << 20))}
+        if not 0 < ranks <= limits.RANKS:
+            raise ValueError("impossible number of ranks")
+        paths = {rank: self._path(rank) for rank in range(ranks)}
         present = {rank: path for rank, path in paths.items() if path.exists()}
         shards.check_ranks(self._checkpoint / filenames.STATE, "state file", present, len(paths))
         kinds = {kind: {name: self.whole(kind, name) for name in self.shapes} for kind in KINDS}

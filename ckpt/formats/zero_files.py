@@ -10,14 +10,13 @@ from typing import Any
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import shards, sniff, torchfile
+from ckpt.formats import limits, shards, sniff, torchfile
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.torchfile import TorchFile
 from ckpt.formats.unpickle import Inert, TensorView
 
 _OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,6})_mp_rank_00_?optim_states\.pt")
 _MODEL = re.compile(r"(?:zero_pp_rank_([0-9]{1,6})_)?mp_rank_00_model_states\.pt")
-_MAX_RANKS = 1_000_000
 
 _BY_THE_MODEL = "Only the model's code knows how it was split: load it there and save it whole."
 _TENSOR = "a tensor-parallel checkpoint", _BY_THE_MODEL
@@ -50,7 +49,7 @@ class RankOptimizer:
         if isinstance(counts, list) and len(set(counts)) > 1:
             raise shards.unsupported(self.file.path.parent, *_EXPERT)
         count = counts[0] if isinstance(counts, list) else counts
-        if type(count) is not int or not 0 < count <= _MAX_RANKS:
+        if type(count) is not int or not 0 < count <= limits.RANKS:
             raise ValueError("impossible partition_count")
         return count
 
@@ -166,7 +165,7 @@ def _check_needs_no_optimizer(where: Path, model: TorchFile | None) -> None:
         raise shards.rank_missing(where, "files", [0], 1)
     is_stage_3 = model.path.name.startswith("zero_pp")
     if is_stage_3 or model.root.get("param_shapes"):
-        ranks = min(model.root.get("dp_world_size", 1), _MAX_RANKS)
+        ranks = min(model.root.get("dp_world_size", 1), limits.RANKS)
         error = shards.rank_missing(where, "optimizer file", range(ranks), ranks)
         rounded = (
             f"\nThe weights alone, as rounded for use: {wording.command('recover', model.path)}"
