@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from ckpt.cli.main import cli
 from fixtures import tiny
+from tests.helpers import has
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
@@ -67,8 +68,9 @@ def command():
     """Runs the command line in this process."""
 
     def invoke(*arguments, status=0):
-        result = CliRunner().invoke(cli, [str(a) for a in arguments], catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        apart = {} if has("click>=8.2") else {"mix_stderr": False}
+        result = CliRunner(**apart).invoke(cli, [str(a) for a in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.stdout + result.stderr
         return result
 
     return invoke

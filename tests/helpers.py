@@ -1,9 +1,11 @@
 import contextlib
 import warnings
+from importlib import metadata
 
 import peft
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import ckpt
 from fixtures import tiny
@@ -15,6 +17,17 @@ def refused(code, match=None):
         yield caught
     assert caught.value.code == code, caught.value
     assert caught.value.fix
+
+
+def has(requirement):
+    """Such as "peft>=0.15". Under `make test-oldest`, some oracles do not exist yet."""
+    wanted = Requirement(requirement)
+    return wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
+
+
+def needs(requirement):
+    if not has(requirement):
+        pytest.skip(f"needs {requirement}")
 
 
 def assert_computes(folder, live, atol=2e-4):

@@ -43,6 +43,19 @@ def structure(subject: Subject) -> Iterator[Finding]:
 def holes(whole: Adapter, base: Layout | None = None) -> Iterator[Finding]:
     """Given the base, a layer that has no such module is no hole."""
     config = whole.config
+    if base and config.raw.get("bias") in ("lora_only", "all"):
+        saved = {each.target for each in whole.saved}
+        biases = (f"{pair.module}.bias" for pair in whole.pairs)
+        if lost := [
+            b for b in biases if b not in saved and (at := base.find(b)) and base.is_present(at)
+        ]:
+            yield finding(
+                "saved-module-missing",
+                f"{whole.name} trained its layers' biases, and lacks {wording.some(lost)}, as "
+                "older versions of PEFT do under bias=lora_only. The base's stand in for them.",
+                "Evaluate the result: what training changed in those biases is lost.",
+                "warning",
+            )
     if config.flag("layers_to_transform") or config.flag("exclude_modules"):
         return
     absent = filter(config.targets_module, layers.lone_holes([p.module for p in whole.pairs]))

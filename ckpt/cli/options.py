@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable
@@ -117,7 +118,8 @@ def finish(
 ) -> Result:
     """Print the job's result, or its error and exit with 1."""
     try:
-        result = job()
+        with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they are imported
+            result = job()
     except CkptError as error:
         Screen(stderr=True).problem("error", error.code, error.message, error.fix)
         if as_json:

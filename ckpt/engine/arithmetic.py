@@ -6,7 +6,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -24,21 +23,16 @@ Step = Callable[[torch.Tensor, slice], object]
 @contextlib.contextmanager
 def exact_matmul() -> Iterator[None]:
     """Switch off TF32 and its CPU counterpart, which a calling program may have switched on."""
-    cuda = torch.backends.cuda.matmul
-    settings: list[tuple[Any, str, Any]] = [(cuda, "allow_tf32", False)]
-    if hasattr(torch.backends, "fp32_precision"):  # since 2.9, and not to be mixed with the above
-        backends = (cuda, getattr(torch.backends.mkldnn, "matmul"))  # noqa: B009
-        settings = [(backend, "fp32_precision", "ieee") for backend in backends]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in settings]
-    threads = torch.get_num_threads()
-    try:
-        for owner, name, value in settings:
-            setattr(owner, name, value)
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        if hasattr(torch.backends, "fp32_precision"):  # since 2.9, and not to be mixed with the old
+            for backend in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul")):  # noqa: B009
+                undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        else:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
-    finally:
-        torch.set_num_threads(threads)
-        for owner, name, value in before:
-            setattr(owner, name, value)
 
 
 class Arithmetic:

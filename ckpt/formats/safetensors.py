@@ -64,6 +64,8 @@ def _parse(path: Path, text: bytes) -> dict[str, Any]:
             raise ValueError("a name appears twice")
         return entries
 
+    if text.startswith(b'{},"__metadata__"'):  # how safetensors 0.4 wrote no tensors at all
+        return {}
     limits.check(path, "tensors", text.count(b'"data_offsets"'), limits.TENSORS)
     jsonfile.check_size(path, text)
     try:

@@ -119,7 +119,7 @@ class _Names:
         self._renamings: list[Any] = []
         self._converters: list[Any] = []
         self._loading: Any = None
-        with contextlib.suppress(ImportError):  # transformers 4 only adds or drops the prefix
+        with contextlib.suppress(ImportError):  # transformers 4 renames next to nothing
             from transformers import conversion_mapping, core_model_loading
 
             self._loading = core_model_loading
@@ -129,8 +129,11 @@ class _Names:
 
     def resolve(self, key: str) -> tuple[str, Any, str | None]:
         """The name in memory; and for a rearranged tensor, its rule and the pattern it matched."""
-        renamed, pattern = key, None
-        if self._loading:
+        pattern = None
+        if not self._loading:
+            renamed = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+            key = renamed
+        else:
             renamed, pattern = self._loading.rename_source_key(
                 key, self._renamings, self._converters, self._prefix, self.state
             )

@@ -207,8 +207,10 @@ class LoraConfig:
         return self.raw.get(key) or {}
 
     def _for_module(self, pattern_key: str, default_key: str, name: str) -> Any:
+        # Before PEFT 0.15, which added this key, a pattern never matched from the name's start.
+        is_old = "layer_replication" in self.raw and "trainable_token_indices" not in self.raw
         for pattern, value in self._pattern(pattern_key).items():
-            if pattern == name or re.match(rf"(.*\.)?({pattern})$", name):
+            if pattern == name or re.match(rf"(.*\.){'' if is_old else '?'}({pattern})$", name):
                 return value
         if self.raw.get(default_key) is None:
             raise self._invalid(f"{default_key} is not set")

@@ -11,6 +11,7 @@ PREFIX = "base_model.model."
 
 _WRAPPERS = frozenset(["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"])
 _ANY_WRAPPER = _WRAPPERS | {"module"}  # which can also be the name of a real submodule
+_STARTS_WRAPPED = re.compile(rf"(?:(?:{'|'.join(_WRAPPERS)})\.)*module\.")
 # What models call their trunk or head. `module.` before one of these is a wrapper's.
 _ROOTS = frozenset(
     """
@@ -92,7 +93,7 @@ class Key:
 def parse(names: Collection[str], base_names: Collection[str] = ()) -> dict[str, Key]:
     """All of a file's keys at once, because only together do they show what `module.` is."""
     is_real = any(name.startswith("module.") for name in base_names)
-    all_wrapped = all(name.startswith("module.") for name in names)
+    all_wrapped = all(map(_STARTS_WRAPPED.match, names))
     holder = _holder(names, base_names)
     return {
         name: _parse(name, all_wrapped, is_real, holder)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from fixtures import faults, tiny
-from tests.helpers import codes
+from tests.helpers import codes, has
 
 CASES = [("base", *case) for case in faults.OF_A_MODEL] + [
     ("adapter", *case) for case in faults.OF_AN_ADAPTER
@@ -78,7 +78,9 @@ def test_findings_that_need_the_base(adapter, base, tmp_path, out):
     assert codes(ckpt.validate(tmp_path / "head")) == {"tie-conflict"}
 
     tiny.save_adapter(tmp_path / "new-names", tiny.save_base(tmp_path / "llava", "llava"))
-    assert codes(ckpt.validate(tmp_path / "new-names")) == {"key-layout"}
+    assert codes(ckpt.validate(tmp_path / "new-names")) == (
+        {"key-layout"} if has("transformers>=5") else set()
+    )
 
     faults.tensors(lambda name, t: t.to(torch.int8) if "proj" in name else t)(base)
     tiny.edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes"})

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from ckpt.formats import dtypes, values, weights
 from ckpt.formats import safetensors as ours
-from tests.helpers import refused
+from tests.helpers import needs, refused
 
 IN_TORCH = [d for d in dtypes.BY_CODE.values() if d.bits >= 8 and hasattr(torch, d.name)]
 
@@ -26,6 +26,7 @@ def entry(start=0, end=8, shape=(2,), dtype="F32"):
 
 
 def test_we_know_every_dtype_that_the_library_does(tmp_path):
+    needs("safetensors>=0.6")
     data = write(tmp_path / "x", {"a": entry(dtype="NOPE")}, bytes(8)).read_bytes()
     with pytest.raises(Exception, match="expected one of") as caught:
         safetensors.deserialize(data)
@@ -36,6 +37,8 @@ def test_we_know_every_dtype_that_the_library_does(tmp_path):
 
 @pytest.mark.parametrize("dtype", dtypes.BY_CODE.values(), ids=lambda d: d.code)
 def test_the_library_reads_the_header_that_we_write(dtype, tmp_path):
+    if dtype.code.startswith(("F4", "F6", "F8", "C")):
+        needs("safetensors>=0.8")
     body = bytes(range(dtype.size_bytes(24)))
     file = tmp_path / "x.safetensors"
     file.write_bytes(ours.encode_header([("权重", dtype, (3, 8))]) + body)
@@ -118,3 +121,9 @@ def test_an_index_cannot_leave_its_folder(shard, tmp_path):
     index.write_text(json.dumps({"weight_map": {"a": shard}}))
     with refused("file-corrupt", "outside its folder"):
         weights.read(index)
+
+
+def test_the_header_that_old_versions_wrote_for_no_tensors(tmp_path):
+    header = b'{},"__metadata__":{"format":"pt"}}      '
+    (tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert weights.read(tmp_path / "x.safetensors") == {}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ckpt.formats import dtypes, limits, values, weights
-from tests.helpers import refused
+from tests.helpers import needs, refused
 
 BOTH_FORMATS = pytest.mark.parametrize("as_zip", [True, False], ids=["zip", "legacy"])
 
@@ -52,6 +52,7 @@ def test_views_of_every_kind_read_as_torch_sees_them(as_zip, protocol, tmp_path)
 
 
 def test_every_dtype_that_torch_saves(tmp_path):
+    needs("torch>=2.7")
     names = [d.name for d in dtypes.BY_CODE.values() if d.bits >= 8 and hasattr(torch, d.name)]
     state = {name: torch.ones(16, dtype=torch.uint8).view(getattr(torch, name)) for name in names}
     read = weights.read(saved(state, tmp_path))

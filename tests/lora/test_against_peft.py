@@ -8,7 +8,7 @@ import transformers
 import ckpt
 from ckpt.engine.devices import Cpu
 from fixtures import tiny
-from tests.helpers import assert_computes, refused
+from tests.helpers import assert_computes, has, needs, refused
 
 TIED = {"tie_word_embeddings": True}
 BIASED = {"attention_bias": True}
@@ -88,6 +88,10 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
 def test_merged_model_computes_what_peft_does(case, device, tmp_path, out):
+    if case in ("mica", "bias-lora-only"):
+        needs("peft>=0.22")
+    if case in ("tied-t5-head", "experts-saved"):
+        needs("transformers>=5")
     kind, settings, lora = CASES[case]
     base = tiny.save_base(tmp_path / "base", kind, **settings)
     live = tiny.save_adapter(tmp_path / "adapter", base, **lora)
@@ -97,7 +101,12 @@ def test_merged_model_computes_what_peft_does(case, device, tmp_path, out):
     loaded = assert_computes(out, live)
     assert not result.findings
     head = loaded.get_output_embeddings()
-    if head is not None and kind != "t5" and loaded.config.tie_word_embeddings:
+    if (
+        head is not None
+        and kind != "t5"
+        and loaded.config.tie_word_embeddings
+        and (kind != "llava" or has("transformers>=5"))
+    ):
         assert head.weight.equal(loaded.get_input_embeddings().weight)
 
 
@@ -191,6 +200,7 @@ def test_a_trunk_saved_without_its_prefix_gets_it_beside_an_untied_head(tmp_path
     ids=["4.49", "4.52"],
 )
 def test_names_from_transformers_4(vision, tmp_path, out):
+    needs("transformers>=5")
     base = tiny.save_base(tmp_path / "base", "llava")
     live = tiny.save_adapter(tmp_path / "adapter", base, target_modules=["q_proj", "linear_1"])
     renames = {"model.vision_tower.": vision}
@@ -254,6 +264,7 @@ class Plain(torch.nn.Module):
 
 @pytest.mark.parametrize("version", [peft.__version__, "0.17.0"])
 def test_plain_torch_layers(version, tmp_path, out):
+    needs("peft>=0.15")
     torch.manual_seed(0)
     model, x = Plain(), torch.randn(2, 8, 9)
     torch.save(model.state_dict(), tmp_path / "plain.pt")
@@ -269,3 +280,10 @@ def test_plain_torch_layers(version, tmp_path, out):
     merged = Plain()
     merged.load_state_dict(tiny.read_tensors(out))
     torch.testing.assert_close(merged(x), live(x), atol=1e-5, rtol=1e-4)
+
+
+def test_biases_that_were_trained_and_not_saved_are_reported(tmp_path, out):
+    tiny.save_adapter(tmp_path / "a", tiny.save_base(tmp_path / "base", **BIASED), bias="lora_only")
+    tiny.edit_tensors(tmp_path / "a", lambda ts: {n: t for n, t in ts.items() if "lora_" in n})
+    (found,) = ckpt.merge(tmp_path / "a", output=out).findings
+    assert (found.code, found.severity) == ("saved-module-missing", "warning")

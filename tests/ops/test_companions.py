@@ -71,7 +71,7 @@ def test_a_new_end_token_wins_and_stops_generation(adapter, base, out):
 
 
 def test_a_template_inside_the_replaced_config_is_kept(adapter, base, out):
-    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.jinja").unlink(missing_ok=True)
     tiny.edit_json(base / "tokenizer_config.json", chat_template="inside")
     tiny.tokenizer(eos_token="<|start|>", chat_template=None).save_pretrained(adapter)
     ckpt.merge(adapter, output=out)

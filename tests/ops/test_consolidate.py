@@ -15,7 +15,7 @@ import ckpt
 import ckpt_trainer
 from fixtures import sharded, tiny, training
 from fixtures.processes import on_ranks
-from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, refused
+from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, needs, refused
 
 pytestmark = pytest.mark.xdist_group("shards")
 
@@ -56,6 +56,8 @@ def original(base):
     @functools.cache
     def build(name):
         ranks, work, options = (SAVES | OTHERS)[name]
+        if work is sharded.fsdp:
+            needs("torch>=2.6")
         on_ranks(ranks, work, base.with_name(name), base, **options)
         return base.with_name(name)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.engine import arithmetic
 from fixtures import tiny
-from tests.helpers import assert_computes, assert_same_tensors, codes, contents, refused
+from tests.helpers import assert_computes, assert_same_tensors, codes, contents, has, refused
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -86,7 +86,7 @@ def test_shards_and_a_cast(adapter, base, out):
     assert {tensor.dtype for tensor in tiny.read_tensors(out).values()} == {torch.bfloat16}
     assert tiny.read_json(out / "config.json") == {
         **tiny.read_json(base / "config.json"),
-        "dtype": "bfloat16",
+        "dtype" if has("transformers>=5") else "torch_dtype": "bfloat16",
     }
     assert set(result.files) == {file.name for file in out.iterdir()}
     assert_computes(out, peft.PeftModel.from_pretrained(tiny.load(base), adapter), atol=0.1)

@@ -65,6 +65,12 @@ def test_any_mix_of_wrappers_round_trips(
     assert_same_tensors(folder / "broken-recovered", rich_adapter)
 
 
+def test_ddp_inside_torch_compile(base, originals, out):
+    tiny.rename_tensors(base, lambda key: f"_orig_mod.module.{key}")
+    ckpt.recover(base, output=out)
+    assert_same_tensors(out, originals / "base")
+
+
 def test_a_prefix_after_the_trunk(adapter, originals, out):
     tiny.rename_tensors(adapter, lambda key: key.replace(f"{PREFIX}model.", f"model.{PREFIX}"))
     ckpt.recover(adapter, output=out)

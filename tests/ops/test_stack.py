@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from fixtures import tiny
-from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, refused
+from tests.helpers import assert_computes, assert_same_outputs, codes, has, load_adapter, refused
 
 
 def train_in_turn(base, folder, stages):
@@ -33,7 +33,9 @@ STAGE = st.fixed_dictionaries(
         "modules_to_save": st.sampled_from(
             [None, ["lm_head"], ["embed_tokens"], ["norm", "up_proj"]]
         ),
-        "bias": st.sampled_from(["none", "none", "lora_only", "all"]),
+        "bias": st.sampled_from(
+            ["none", "none", "lora_only" if has("peft>=0.22") else "none", "all"]
+        ),
     }
 ).filter(lambda lora: not set(lora["target_modules"]) & set(lora["modules_to_save"] or ()))
 

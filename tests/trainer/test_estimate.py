@@ -11,7 +11,7 @@ import transformers
 import ckpt_trainer
 from ckpt_trainer.memory.traced import Traced
 from fixtures import memory, reports, tiny, training
-from tests.helpers import refused
+from tests.helpers import needs, refused
 
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 7, "vocab_size": 3000}
 RUNS = {
@@ -25,6 +25,8 @@ RUNS = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", RUNS)
 def test_the_estimate_is_the_peak_of_the_real_run(kind, device, settings, tmp_path):
+    if kind == "mixtral":
+        needs("transformers>=5")
     sizes, changes = RUNS[kind]
     if device == "cuda":  # large enough that cuBLAS's workspaces are within the tolerance
         sizes = sizes | {"n_embd" if kind == "gpt2" else "hidden_size": 4096}
@@ -93,7 +95,7 @@ def test_bad_input(adapter, base, command):
         ckpt_trainer.estimate(adapter)
     with refused("nothing-to-train", "q_porj"):
         ckpt_trainer.estimate(base, "lora.target_modules=[q_porj]")
-    assert "4x24GB" in command("estimate", base, "--gpus", "four", status=2).output
+    assert "4x24GB" in command("estimate", base, "--gpus", "four", status=2).stderr
 
 
 @pytest.mark.hub

@@ -53,8 +53,8 @@ def test_the_value_and_the_gradients_are_those_of_transformers(kind, dtype, monk
     rows, columns = (labels[:, 1:] >= 0).nonzero(as_tuple=True)
     batch = Batch(ids, rows * 11 + columns, labels[rows, columns + 1])
 
+    loss = Loss(model, model, dtype, CPU)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32):
-        loss = Loss(model, model, dtype, CPU)
         ours = loss.summed(batch)
         theirs = model(input_ids=ids, attention_mask=mask, labels=labels).loss * len(rows)
 

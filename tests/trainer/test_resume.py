@@ -117,7 +117,7 @@ def test_weights_only_keeps_the_weights_and_drops_the_moments(train):
 def test_a_finished_run_says_so_and_can_be_extended(train, command):
     run = Path(train().output_dir)
     before = contents(run)
-    assert "finished already" in command("resume-train", run).output
+    assert "finished already" in command("resume-train", run).stderr
     assert contents(run) == before
     assert resume(run, "max_steps=11")[0].step == 11
 

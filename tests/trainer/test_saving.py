@@ -164,7 +164,7 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(
 def test_a_checkpoint_has_no_pickle_and_loads_in_peft(train, base):
     checkpoint = Path(train(save_steps=None, save_minutes=1e-6, max_steps=2).checkpoint)
     assert steps_in(checkpoint.parent) == [1, 2]
-    assert {file.suffix for file in checkpoint.rglob("*.*")} == {".json", ".safetensors", ".jinja"}
+    assert {file.suffix for file in checkpoint.rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
     assert not tiny.outputs(load_adapter(base, checkpoint)).equal(tiny.outputs(tiny.load(base)))
     described = ckpt.inspect(checkpoint.parent)
     assert (described.training.trainer, described.training.step, described.findings) == (

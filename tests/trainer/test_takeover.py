@@ -1,5 +1,6 @@
 """Checkpoints of transformers' real Trainer: taking them over, and our callback inside it."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -25,10 +26,13 @@ class StopAt(transformers.TrainerCallback):
     def __init__(self, step):
         self.step, self.state = step, {}
 
-    def on_save(self, args, state, control, model, optimizer, **_):
+    def on_save(self, args, state, control, model, **_):
         control.should_training_stop = state.global_step == self.step
+        # transformers 4 does not hand it to callbacks.
+        optimizers = [each for each in gc.get_objects() if type(each) is torch.optim.AdamW]
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
+                (optimizer,) = (each for each in optimizers if parameter in each.state)
                 held = {"master": parameter, **optimizer.state[parameter]}
                 del held["step"]
                 self.state |= {(k, name): t.detach().numpy().tobytes() for k, t in held.items()}

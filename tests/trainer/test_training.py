@@ -166,7 +166,8 @@ def test_the_command_line(settings, tmp_path, command, monkeypatch):
     Path("sft.yaml").write_text(
         "model_name_or_path: base\ntrain_file: train.jsonl\noutput_dir: runs/a\nlora: {r: 2}\n"
     )
-    printed = command("train", "sft.yaml", "learning_rate=3e-4", "use_cpu=true").output
+    done = command("train", "sft.yaml", "learning_rate=3e-4", "use_cpu=true")
+    printed = done.stderr + done.stdout
     for expected in (
         "21 samples: 0 longer than 2,048 tokens (cut), 0 left with no target",
         "tokens/s",

@@ -67,6 +67,7 @@ def _start_worker(rank: int, nproc: int, store: Path) -> tuple[Connection, subpr
                 f"{same_imports}; from {__name__} import work; work({theirs.fileno()})",
             ],
             env={**defaults, **os.environ, **{key: str(value) for key, value in place.items()}},
+            stdout=2,  # ours may be one JSON document
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # or Ctrl-C would reach it twice: directly, and through us
         )

@@ -133,6 +133,8 @@ def _adapter_config(model: Any, origin: Origin) -> bytes:
 
 def _model_config(model: Any, folder: Path, dtype: torch.dtype) -> bytes:
     settings = json.loads(model.config.to_json_string())
+    # With this, transformers 4 would load it with eager attention.
+    settings.pop("_attn_implementation_autoset", None)
     settings["architectures"] = [type(model).__name__]
     if auto_map := jsonfile.read(folder / filenames.CONFIG).get("auto_map"):
         settings["auto_map"] = auto_map

@@ -10,7 +10,6 @@ import contextlib
 import logging
 import math
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -39,8 +38,7 @@ def start(ranks: Ranks) -> None:
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
     os.environ.setdefault("LOCAL_RANK", "0")
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # which its logger keeps, clear of --json
-            import deepspeed
+        import deepspeed
     except ImportError as error:
         message = f"ZeRO needs DeepSpeed, which does not import: {error}."
         raise CkptError("config-invalid", message, "pip install deepspeed") from None
@@ -113,7 +111,7 @@ class Zero(Strategy):
                 exact[name] = tensors.lazy(parameter.data)
                 parameter.data = parameter.data.to(dtype)
         self._optimizer = self._new_optimizer()
-        with blamed_on("config-invalid", *_REJECTED), contextlib.redirect_stdout(sys.stderr):
+        with blamed_on("config-invalid", *_REJECTED):
             self._engine, self._zero, *_ = deepspeed.initialize(
                 model=model, optimizer=self._optimizer, config=settings
             )
