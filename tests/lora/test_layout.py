@@ -27,4 +27,4 @@ def test_plain_model_types_are_plain(model_type):
 
     tensors = {name: LazyTensor(dtypes.F32, shape) for name, shape in shapes.items()}
     silent = {key: value for key, value in config.to_dict().items() if key != "tie_word_embeddings"}
-    assert models._absent_from_uniform(silent, tensors) == []
+    assert models.absent_by_name(silent, tensors) == []

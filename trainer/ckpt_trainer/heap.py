@@ -15,8 +15,11 @@ def retained() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
+    if _is_capped():  # where the holes in a heap would count against the cap
+        libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
+    else:
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
@@ -25,3 +28,10 @@ def retained() -> Iterator[None]:
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+def _is_capped() -> bool:
+    import resource
+
+    limits = map(resource.getrlimit, (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return any(soft != resource.RLIM_INFINITY for soft, _ in limits)

@@ -87,8 +87,6 @@ def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
         inputs = group.on_first(lambda: prepare(job, checkpoint, group.size, note))
         stack.enter_context(_repeatable(inputs.config, saved, group))
         loop = _set_up(job, inputs, checkpoint, group, stack, emit, note)
-        if group.device.type == "cpu":
-            stack.enter_context(heap.retained())
         loop.run()
         return _result(inputs.config, loop.progress, loop.last_saved, checkpoint)
 
@@ -117,6 +115,8 @@ def _set_up(
         if not strategy.loss.is_chunked:
             note("The model's head is more than a matrix product, so its logits are held whole.")
     rng.seed(config.seed, group.rank, progress.step)
+    if group.device.type == "cpu":
+        stack.enter_context(heap.retained())
     passes = Passes(config, group, strategy, inputs.pad_id, note)
     try:
         passes.try_longest(inputs.data)
