@@ -56,6 +56,8 @@ def _render(screen: Screen, result: Estimate) -> None:
     screen.field("disk", disk)
     _chart(screen, "Each GPU", result.gpu)
     _chart(screen, "Host, for all ranks" if result.gpus > 1 else "Host", result.host)
+    if result.host.buffers:
+        screen.line(("  Those buffers hold the copy of the state that a save writes from.", "dim"))
     screen.line()
     if result.verdict and result.capacity_bytes:
         cards = f"{result.gpus} x {wording.memory(result.capacity_bytes)}"

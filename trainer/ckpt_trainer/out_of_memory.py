@@ -39,7 +39,7 @@ def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult])
     fix = f"See what would fit: {wording.command('estimate', 'CONFIG.yaml', '--gpus', 'NxSIZE')}"
     with contextlib.suppress(CkptError, OSError, MemoryError, RuntimeError):
         split, fix = _advice(config, ranks, longest)
-        message += f" By estimate, it needs {split}."
+        message += f" By estimate, the longest batch as configured needs {split}."
     raise CkptError("out-of-memory", message, fix)
 
 
