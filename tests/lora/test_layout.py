@@ -3,12 +3,13 @@
 import pytest
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ckpt.checks import models
 from ckpt.formats import dtypes
 from ckpt.formats.tensor import LazyTensor
 from ckpt.lora import architecture, layout
+
+conversions = pytest.importorskip("transformers.conversion_mapping")  # since transformers 5
 
 
 @pytest.mark.parametrize("model_type", sorted(layout.PLAIN_MODEL_TYPES))
@@ -22,7 +23,7 @@ def test_plain_model_types_are_plain(model_type):
     for name in shapes:
         assert described.find(name) == layout.Place(name, inputs_first=False)
     assert not any(key.startswith("model.layers.") for group in described.ties for key in group)
-    rules = get_model_conversion_mapping(model, add_legacy=False)
+    rules = conversions.get_model_conversion_mapping(model, add_legacy=False)
     assert not [rule for rule in rules if hasattr(rule, "operations")]
 
     tensors = {name: LazyTensor(dtypes.F32, shape) for name, shape in shapes.items()}
