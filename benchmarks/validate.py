@@ -1,4 +1,4 @@
-"""`ckpt validate` from the page cache, beside `cat`: python -m benchmarks.validate [--size 3B]"""
+"""`ckpt validate` beside `cat`: python -m benchmarks.validate [--size 3B] [--cold]"""
 
 import argparse
 import subprocess
@@ -12,6 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="3B")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cold", action="store_true", help="drop the input from the page cache")
     parser.add_argument("--scratch", type=Path)
     options = parser.parse_args()
 
@@ -24,7 +25,8 @@ def main() -> None:
             model = folder / name
             read = ["sh", "-c", 'cat "$0"/*.safetensors > /dev/null', model]
             commands = {"ckpt": [CKPT, "validate", model], "cat": read}
-            ours, cat = harness.alternate(commands, options.rounds, model).values()
+            timed = harness.alternate(commands, options.rounds, model, cold=options.cold)
+            ours, cat = timed.values()
             speed = sum(file.stat().st_size for file in model.iterdir()) / ours.median / 1e9
             print(
                 f"| {options.size}, {label} | {ours} | {speed:.1f} | {cat} | "
