@@ -162,7 +162,7 @@ FAMILIES: dict[str, dict[str, Code]] = {
             allowable=True,
         ),
         "model-config-mismatch": _error(
-            "The config calls for other shapes than the weights have.", "size mismatch"
+            "The config calls for other tensors or shapes than the weights have.", "size mismatch"
         ),
         "eos-mismatch": _warning("The tokenizer's end token does not stop generation."),
         "companion-missing": _warning("There is no config, or a tokenizer lacks its vocabulary."),

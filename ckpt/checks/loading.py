@@ -4,41 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpt import wording
-from ckpt.checks import models
+from ckpt.checks import fit, layers, models
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import values
-from ckpt.lora import architecture, layout, ties
+from ckpt.lora import layout, ties
 from ckpt.store import modelconfig
 
 
 def fits_its_class(subject: Subject) -> Iterator[Finding]:
     """Costs seconds, so it leaves the uniform decoders to `models.completeness`."""
     config, tensors = subject.checkpoint.config or {}, subject.model_tensors
-    name = modelconfig.architecture(config)
-    if (
-        not name
-        or "auto_map" in config
-        or models.is_uniform(config)
-        or models.is_quantized(tensors)
-    ):
+    by_names = models.is_uniform(config) and "model.layers" in layers.stacks(tensors)
+    if by_names or models.is_quantized(tensors):
         return
-    described = architecture.describe(name, config, {key: t.shape for key, t in tensors.items()})
-    if described is None:
-        return
-    faults = described.faults()
-    if absent := [name for name, shape in faults.items() if shape is None]:
-        yield models.missing(subject, absent)
-    elif misshapen := [(name, shape) for name, shape in faults.items() if shape]:
-        name, shape = misshapen[0]
-        yield finding(
-            "model-config-mismatch",
-            f"The config of {subject.name} does not fit {wording.count(len(misshapen), 'tensor')}: "
-            f"{name} is {wording.shape(shape)}, not {wording.shape(described.expected[name])}. "
-            "Loading fails with a size mismatch.",
-            "Copy the config that was saved with these weights.",
-        )
+    if found := fit.of(config, {key: t.shape for key, t in tensors.items()}):
+        missing = [models.missing(subject, found.absent)] if found.absent else []
+        yield from missing or fit.misshapen(subject.name, found)
 
 
 def tied_weights_equal(subject: Subject) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ckpt import wording
 from ckpt.checks import layers
@@ -186,7 +186,7 @@ def _is_far_too_small(config: Json, tensors: Tensors) -> bool:
     )
 
 
-def absent_by_name(config: Json, tensors: Tensors) -> list[str]:
+def absent_by_name(config: Json, tensors: Collection[str]) -> list[str]:
     """Empty where names alone cannot tell."""
     stack, depth = layers.stacks(tensors)["model.layers"], config.get("num_hidden_layers")
     if not is_uniform(config) or type(depth) is not int or depth > 10_000:

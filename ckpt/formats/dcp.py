@@ -140,6 +140,7 @@ def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Sha
         dtype=main_dtype(tensors),
         adam=adam,
         members=members,
+        has_masters=False,
         notes=(note,) * bool(left_out),
     )
 

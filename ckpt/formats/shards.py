@@ -45,6 +45,8 @@ class Shards:
     adam: Callable[[], Adam | None]
     members: Callable[[bool], Iterable[Member]]  # of the weights, and on request of Adam's state
     has_frozen: bool = False  # whether the format vouches that no frozen weight was left out
+    hollow: tuple[str, ...] = ()  # parameters that it lists, and holds no values for
+    has_masters: bool = True  # or else every tensor is stored in the dtype that the model had
     buffers: frozenset[str] = frozenset()
     working: dict[str, LazyTensor] = field(default_factory=dict)  # the masters, as rounded for use
     notes: tuple[str, ...] = ()

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ckpt import wording
 from ckpt.errors import CkptError, damaged
 from ckpt.formats import dtypes, shards, zero_files
 from ckpt.formats.shards import MOMENTS, Adam, Member, Shards
@@ -56,7 +57,9 @@ def _assemble(where: Path, files: ZeroFiles) -> Shards:
     else:
         others = module
     tensors = others | masters
-    for alias, owner in _aliases(files, module, masters).items():
+    aliases = _aliases(files, module, masters)
+    hollow = tuple(name for name in module if name not in tensors and name not in aliases)
+    for alias, owner in aliases.items():
         if owner in tensors:
             tensors[alias] = tensors[owner]
         else:  # exclude_frozen_parameters drops a frozen owner and forgets its alias
@@ -70,6 +73,10 @@ def _assemble(where: Path, files: ZeroFiles) -> Shards:
     computed_in = Counter(module[name].dtype for name in masters or module if name in module)
     every = [*files.models, *(each.file for each in files.optimizers)]
     step = model.root.get("global_steps")
+    note = (
+        f"{where} holds no values for {wording.some(hollow)}. ZeRO-3 saves a parameter only if it "
+        "is frozen or in the optimizer."
+    )
     return Shards(
         format=f"ZeRO-{files.stage}" if files.stage else "DeepSpeed without ZeRO",
         ranks=len(files.optimizers) or 1,
@@ -80,9 +87,11 @@ def _assemble(where: Path, files: ZeroFiles) -> Shards:
         dtype=next((d for d, _ in computed_in.most_common() if d.is_plain_float), dtypes.F32),
         adam=adam,
         members=functools.partial(_members, files),
-        has_frozen=model.root.get("frozen_param_shapes") is not None,
+        has_frozen=model.root.get("frozen_param_shapes") is not None and not hollow,
+        hollow=hollow,
         buffers=frozenset(buffers),
         working={name: module[name] for name in masters if files.stage < 3 and name in module},
+        notes=(note,) * bool(hollow),
     )
 
 

@@ -47,7 +47,7 @@ def change_class(draft: Draft, layout: Layout) -> None:
     if layout.model_class in (None, before):
         return
     old = architecture.describe(before, draft.config, layout.shapes) if before else None
-    dropped = sorted(_keys(old) - _keys(layout)) if old else []
+    dropped = sorted(old.used_keys() - layout.used_keys()) if old else []
     dropped = [key for key in dropped if draft.recipes.pop(key, None)]
     draft.config["architectures"] = [layout.model_class]
     without = f", without {wording.some(dropped)}" if dropped else ""
@@ -136,8 +136,3 @@ def check_loadable(
             f"of {draft.name} calls for {wording.shape(after.expected[name])}.",
             "Give the model that it was trained on with --base.",
         )
-
-
-def _keys(layout: Layout) -> set[str]:
-    places = layout.places.values()
-    return {p.key for p in places if p.key} | {piece.key for p in places for piece in p.pieces}

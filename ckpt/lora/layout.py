@@ -25,6 +25,7 @@ PLAIN_MODEL_TYPES = frozenset(
     """.split()
 )
 
+CONV1D_NAMES = ("c_attn", "c_fc", "c_proj", "q_attn")  # which some models give to nn.Linear too
 _EMBEDDINGS = ("embed_tokens", "tok_embeddings", "word_embeddings", "wte", "embed_in")
 _HEADS = ("lm_head", "output", "output_layer", "embed_out")
 
@@ -51,6 +52,10 @@ class Place:
     inputs_first: bool | None = None
     unsupported: str | None = None  # how transformers rearranges it, if we cannot follow
 
+    @property
+    def stored_keys(self) -> set[str]:
+        return {self.key} if self.key else {piece.key for piece in self.pieces}
+
 
 @dataclass
 class Layout:
@@ -72,6 +77,9 @@ class Layout:
         if name in self.shapes:
             return translated if translated and translated.key == name else Place(name)
         return translated if translated and translated.key else None
+
+    def used_keys(self) -> set[str]:
+        return {key for place in self.places.values() for key in place.stored_keys}
 
     def is_present(self, place: Place) -> bool:
         """Whether the files hold it, if only through a tie."""

@@ -11,11 +11,9 @@ from ckpt.formats import values
 from ckpt.formats.tensor import LazyTensor
 from ckpt.lora.adapter import Adapter, Pair
 from ckpt.lora.draft import Draft
-from ckpt.lora.layout import Layout, Piece, Place, Shape
+from ckpt.lora.layout import CONV1D_NAMES, Layout, Piece, Place, Shape
 from ckpt.lora.matching import trained_on
 from ckpt.lora.updates import Add, AddProduct, Assign, Factor, Rescale, Update
-
-_CONV1D_NAMES = ("c_attn", "c_fc", "c_proj", "q_attn")
 
 
 class Placement:
@@ -133,7 +131,7 @@ class Placement:
         return Factor.of(tensor.reshaped(tensor.elements, 1))
 
     def _shape(self, place: Place) -> Shape:
-        for key in [place.key] if place.key else {piece.key for piece in place.pieces}:
+        for key in place.stored_keys:
             self.check_plain(key)
         return self._draft.recipes[place.key].shape if place.key else place.shape
 
@@ -168,13 +166,13 @@ class Placement:
         """`fan_in_fan_out` records only the last layer that PEFT wrapped, so it cannot decide."""
         parent, _, leaf = module.rpartition(".")
         recipes = self._draft.recipes
-        for sibling in (f"{parent}.{name}" for name in _CONV1D_NAMES):
+        for sibling in (f"{parent}.{name}" for name in CONV1D_NAMES):
             weight, bias = recipes.get(f"{sibling}.weight"), recipes.get(f"{sibling}.bias")
             if weight and len(set(weight.shape)) == 2:
                 return bias is not None and bias.shape == weight.shape[1:]
-        if (leaf in _CONV1D_NAMES) != self._adapter.config.flag("fan_in_fan_out"):
+        if (leaf in CONV1D_NAMES) != self._adapter.config.flag("fan_in_fan_out"):
             raise self._undecidable(f"{module}.weight")
-        return leaf in _CONV1D_NAMES
+        return leaf in CONV1D_NAMES
 
     def _are_experts_flipped(self, pair: Pair, place: Place) -> bool:
         # PEFT changed which way round it keeps these. A pair that is not square shows the way.

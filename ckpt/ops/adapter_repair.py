@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -134,7 +135,7 @@ def repair(
             f"{found[0][0].tower} is a part of the base, and not an outer wrapper."
         )
     if is_state_dict:
-        repaired = without_frozen(repaired, base, report)
+        repaired = without_frozen(repaired, source, base, report)
     if flat:
         _prove_whole(repaired, base)
         report.changed.append(
@@ -150,10 +151,17 @@ def with_exact_targets(repaired: Adapter) -> Adapter:
     return _reconfigured(repaired, target_modules=sorted(pair.module for pair in repaired.pairs))
 
 
-def without_frozen(whole: Adapter, base: Draft | None, report: Report) -> Adapter:
+def without_frozen(
+    whole: Adapter, source: Checkpoint, base: Draft | None, report: Report
+) -> Adapter:
     """Keep of a whole state dict what training changed."""
     config, adapted = whole.config, {pair.module for pair in whole.pairs}
-    if base is None:
+    shards = source.shards if source.is_sharded else None
+    if base is not None:
+        kept = _differing(whole, base)
+    elif shards and shards.trained:
+        kept = _in_the_optimizer(whole, {shards.tensors[name] for name in shards.trained})
+    else:
         biases = config.raw.get("bias")
         kept = [
             saved
@@ -168,8 +176,6 @@ def without_frozen(whole: Adapter, base: Draft | None, report: Report) -> Adapte
             "Only the LoRA and the modules that PEFT copied were trained. With --base, every other "
             "tensor is compared, and kept if it differs."
         )
-    else:
-        kept = _differing(whole, base)
     report.changed.append(
         f"Left out {wording.count(len(whole.saved) - len(kept), 'frozen tensor')} of the base."
     )
@@ -177,7 +183,7 @@ def without_frozen(whole: Adapter, base: Draft | None, report: Report) -> Adapte
     settings = inferred.saved_settings(
         [keys.Key(Role.WHOLE, saved.stem) for saved in shared], adapted
     )
-    if base is not None and shared:
+    if shared:
         report.found.append(f"Also trained, and kept: {wording.some(s.target for s in shared)}.")
     modules = sorted({*config.modules_to_save, *(settings["modules_to_save"] or ())})
     bias = (
@@ -211,15 +217,40 @@ def _differing(whole: Adapter, base: Draft) -> list[adapter.Saved]:
                 changed.add(saved.target)
         elif not _same_after_cast(original, saved.tensor):
             changed.add(saved.target)
-    wrapped = [pair.target for pair in whole.pairs if pair.target in changed]
-    if moved := [name for name in wrapped if not layout.is_embedding_or_head(name)]:
+    if moved := _under_the_lora(whole, changed):
         raise CkptError(
             "base-mismatch",
             f"The frozen weights in {whole.name} are not those of {base.name}: "
             f"{wording.some(moved)}.",
             "Give the model that it was trained on with --base.",
         )
-    # PEFT restores a saved module only from all of its tensors.
+    return _whole_modules(whole, changed)
+
+
+def _in_the_optimizer(whole: Adapter, trained: set[LazyTensor]) -> list[adapter.Saved]:
+    shared = [saved for saved in whole.saved if not saved.is_private]
+    changed = {saved.target for saved in shared if saved.tensor in trained}
+    # An optimizer knows tied weights by one name, and DCP stores them under both.
+    ends = [saved for saved in shared if layout.is_embedding_or_head(saved.target)]
+    for one, other in itertools.permutations(ends, 2):
+        if one.tensor in trained and values.same_values(one.tensor, other.tensor):
+            changed.add(other.target)
+    if moved := _under_the_lora(whole, changed):
+        raise CkptError(
+            "wrong-kind",
+            f"{whole.name} also trained the weights under its LoRA: {wording.some(moved)}.",
+            "Ask for the whole model, with --as model.",
+        )
+    return _whole_modules(whole, changed)
+
+
+def _under_the_lora(whole: Adapter, changed: set[str]) -> list[str]:
+    wrapped = [pair.target for pair in whole.pairs if pair.target in changed]
+    return [name for name in wrapped if not layout.is_embedding_or_head(name)]
+
+
+def _whole_modules(whole: Adapter, changed: set[str]) -> list[adapter.Saved]:
+    """PEFT restores a saved module only from all of its tensors."""
     modules = {name.rpartition(".")[0] for name in changed if name.endswith(".weight")}
     return [
         saved

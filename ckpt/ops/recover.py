@@ -197,5 +197,5 @@ def _pulled_out(
     found = [(key, tensor) for key, tensor in every if key.role is not Role.ORIGINAL]
     whole = lora_adapter.assemble(model.name, inside.config, found)
     return adapter_repair.without_frozen(
-        adapter_repair.with_exact_targets(whole), base, guard.report
+        adapter_repair.with_exact_targets(whole), model, base, guard.report
     )

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 from ckpt import wording
-from ckpt.checks import sharding
+from ckpt.checks import fit, layers, sharding
+from ckpt.checks.catalog import Severity
 from ckpt.engine.plan import Plan
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.shards import Shards
 from ckpt.formats.tensor import Tensors
-from ckpt.lora import architecture, embedded, layout
+from ckpt.lora import embedded, layout
 from ckpt.lora.adapter import Adapter, Saved
 from ckpt.lora.apply import apply
 from ckpt.lora.config import LoraConfig
@@ -52,10 +56,11 @@ def plan_with_lora(
         if source.config is not None and shards.has_frozen:
             source = replace(source, with_frozen=True)
         elif bases.recorded_name(source) is None:
-            lacking = "a config.json" if shards.has_frozen else "the base's weights"
-            absent = sharding.frozen_absent(source, lacking)
+            if shards.has_frozen:
+                raise _no_config(source, "--as", "model")
+            absent = sharding.frozen_absent(source, "the base's weights")
             raise CkptError(absent.code, absent.message, absent.fix)
-    if kind == "model" and source.kind != "adapter":
+    if kind == "model" and source.kind != "adapter" and shards.has_masters:
         dtype = dtype or shards.dtype
     return recover.plan(source, kind, base, alpha, None, adapter_name, dtype, shard_bytes, guard)
 
@@ -67,37 +72,34 @@ def plan(
     shard_bytes: int,
     guard: Guard,
 ) -> tuple[Plan, list[Checkpoint]]:
-    shards, tensors = source.shards, embedded.plain_tensors(source)
+    shards = source.shards
     assert shards is not None
     base = bases.given(base_spec, source) if base_spec is not None else None
     described = source if source.config is not None else base
     if described is None or described.config is None:
-        raise CkptError(
-            "companion-missing",
-            f"There is no config.json beside the shards of {source.name}, so transformers could "
-            "not build the model.",
-            "Give the model that the run started from: "
-            + wording.command("consolidate", source.name, "--base", "BASE")
-            + "\nOr keep the state dict as it is, with --as raw.",
+        raise _no_config(source)
+    lacking_from = functools.partial(_absent, described.config, shards, base)
+    tensors, absent = _unwrapped(embedded.plain_tensors(source), lacking_from, guard)
+    if absent is None:
+        absent = sharding.hollow(shards)
+        guard.report.assumed.append(
+            "These are the tensors that the model needs, under the names that it knows. Only its "
+            "code, or --base, can tell."
         )
     draft = Draft.of(source.name, described.config, tensors)
-    absent = [] if shards.has_frozen else _absent(draft.config, tensors, base, guard)
-    if absent and base is None:
-        guard.admit(
-            [replace(sharding.frozen_absent(source, wording.some(absent)), severity="error")]
-        )
     if base is not None and (absent or described is base):
         # Placing them on the base proves that its config is theirs, and follows a resize.
         draft = _on_top_of(base, source, tensors, guard)
         draft.config = Draft.of(source.name, source.config or draft.config, {}).config
+    elif absent and shards.has_frozen:
+        message = f"The config of {source.name} calls for {wording.some(absent)}, which the shards"
+        guard.admit([fit.mismatch(f"{message} lack. Their first name is {next(iter(tensors))}.")])
+    elif absent:
+        lacking = sharding.frozen_absent(source, wording.some(absent))
+        guard.admit([replace(lacking, severity="error")])
+    _check_fit(draft, described.name, shards, guard)
     _drop_tied_head(draft)
-
-    buffers = {shards.tensors[name] for name in shards.buffers if name in shards.tensors}
-    for name, recipe in draft.recipes.items():
-        # Buffers such as running statistics stay as they were in training.
-        if recipe.dtype.is_plain_float and (dtype or recipe.source not in buffers):
-            draft.recipes[name] = replace(recipe, dtype=dtype or shards.dtype)
-    modelconfig.set_dtype(draft.config, dtype or shards.dtype)
+    _set_dtypes(draft, shards, dtype)
 
     companions = Companions(described)
     if described is base:
@@ -115,30 +117,57 @@ def plan(
     return made, [base] if base else []
 
 
-def _absent(config: Json, tensors: Tensors, base: Checkpoint | None, guard: Guard) -> list[str]:
-    """Names cannot tell, since a run may have frozen one module in every layer."""
-    name, shapes = modelconfig.architecture(config), {k: t.shape for k, t in tensors.items()}
-    if name and "auto_map" not in config and (found := architecture.describe(name, config, shapes)):
-        return [key for key, shape in found.faults().items() if shape is None]
-    if base is not None:
-        return [key for key in base.tensors if key not in tensors]
-    guard.report.assumed.append(
-        "No frozen weight was left out of the save. Only the model's code, or --base, can tell."
+def _no_config(source: Checkpoint, *flags: str) -> CkptError:
+    return CkptError(
+        "companion-missing",
+        f"There is no config.json beside the shards of {source.name}, so transformers could not "
+        "build the model.",
+        "Give the model that the run started from: "
+        + wording.command("consolidate", source.name, *flags, "--base", "BASE")
+        + "\nOr keep the state dict as it is, with --as raw.",
     )
-    return []
+
+
+def _unwrapped(
+    tensors: Tensors, lacking_from: Callable[[Tensors], list[str] | None], guard: Guard
+) -> tuple[Tensors, list[str] | None]:
+    """Without the prefix of a module that held the model in training, and what is absent then."""
+    best, absent, prefix, removed = tensors, lacking_from(tensors), "", ""
+    for part in next(iter(tensors), "").split(".")[:-1]:
+        prefix += f"{part}."
+        if not absent or not all(name.startswith(prefix) for name in tensors):
+            break
+        inner = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        if len(fewer := lacking_from(inner) or []) < len(absent):
+            best, absent, removed = inner, fewer, prefix
+    if removed:
+        guard.report.changed.append(f"Removed a wrapper's `{removed}` from the model's names.")
+    return best, absent
+
+
+def _absent(
+    config: Json, shards: Shards, base: Checkpoint | None, tensors: Tensors
+) -> list[str] | None:
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    if found := fit.of(config, shapes, is_whole=shards.has_frozen):
+        return found.absent
+    return None if base is None else [key for key in base.tensors if key not in tensors]
 
 
 def _on_top_of(base: Checkpoint, source: Checkpoint, tensors: Tensors, guard: Guard) -> Draft:
-    draft = foundation.open_foundation(base, guard).draft()
+    opened = foundation.open_foundation(base, guard)
+    draft = opened.draft()
+    for each in opened.inside:
+        apply(draft, each.adapter)
     if all(name in tensors and tensors[name].shape == r.shape for name, r in draft.recipes.items()):
         draft.recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors.items()}
         return draft
-    originals = set(draft.recipes.values())
     saved = tuple(Saved(name, name, tensor, is_private=False) for name, tensor in tensors.items())
-    apply(draft, Adapter(source.name, LoraConfig({}, source.name), (), saved))
-    taken = [
-        n for n, r in draft.recipes.items() if r in originals and n.endswith(("weight", "bias"))
-    ]
+    places = apply(draft, Adapter(source.name, LoraConfig({}, source.name), (), saved)).layout
+    given = {key for place in filter(None, map(places.find, tensors)) for key in place.stored_keys}
+    given.update(*(group for group in places.ties if given.intersection(group)))
+    lacking = places.used_keys() - given
+    taken = [key for key in places.shapes if key in lacking and key.endswith((".weight", ".bias"))]
     if taken and source.shards and source.shards.has_frozen:
         message = f"{base.name} has {wording.some(taken)}, and the model in {source.name} had not."
         raise CkptError("base-mismatch", message, "Give the model that the run started from.")
@@ -147,6 +176,39 @@ def _on_top_of(base: Checkpoint, source: Checkpoint, tensors: Tensors, guard: Gu
             f"Took the frozen weights from {base.name}: {wording.some(taken)}."
         )
     return draft
+
+
+def _check_fit(draft: Draft, configured: str, shards: Shards, guard: Guard) -> None:
+    found = fit.of(draft.config, draft.shapes(), is_whole=True) or fit.Fit()
+    guard.admit(fit.misshapen(configured, found))
+    # Old saves also hold buffers that transformers has since dropped.
+    weights = {
+        tensor
+        for name, tensor in shards.tensors.items()
+        if name.endswith(".weight") or name in (shards.trained or ())
+    }
+    if unused := [name for name in found.unused if draft.recipes[name].source in weights]:
+        ignored = fit.mismatch(
+            f"The config of {configured} has no place for {wording.some(unused)}, so transformers "
+            "would load the model without that."
+        )
+        # A value head beside the layers leaves the model itself as it was trained.
+        severity: Severity = "error" if layers.stacks(unused) else "warning"
+        fix = f"{ignored.fix}\nOr keep the state dict as it is, with --as raw."
+        guard.admit([replace(ignored, severity=severity, fix=fix)])
+
+
+def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> None:
+    """Unasked, only master weights are narrowed: a router's bias or a running mean may be fp32."""
+    saved = set(shards.tensors.values())
+    buffers = {shards.tensors[name] for name in shards.buffers if name in shards.tensors}
+    as_stored = buffers if shards.has_masters else saved
+    for name, recipe in draft.recipes.items():
+        is_kept_wide = recipe.source not in saved and recipe.dtype.bits > draft.dtype.bits
+        usual = recipe.source.dtype if recipe.source in as_stored or is_kept_wide else shards.dtype
+        if recipe.dtype.is_plain_float:
+            draft.recipes[name] = replace(recipe, dtype=asked or usual)
+    modelconfig.set_dtype(draft.config, asked or shards.dtype)
 
 
 def _drop_tied_head(draft: Draft) -> None:

@@ -1,0 +1,74 @@
+"""How tensor names and shapes fit the class that a config names."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from ckpt import wording
+from ckpt.checks import layers, models
+from ckpt.checks.finding import Finding, finding
+from ckpt.formats.jsonfile import Json
+from ckpt.lora import architecture
+from ckpt.lora.layout import Shape, Shapes
+from ckpt.store import modelconfig
+
+_USUAL_NAME = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|layers\.[0-9]+\.(self_attn\.([qkvo]_proj|[qk]_norm)"
+    r"|mlp\.(gate|up|down)_proj|\w+_layernorm)))\.(weight|bias)"
+)
+
+
+@dataclass(frozen=True)
+class Fit:
+    absent: list[str] = field(default_factory=list)
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)  # as stored, as wanted
+    unused: list[str] = field(default_factory=list)
+
+
+def of(config: Json, shapes: Shapes, *, is_whole: bool = False) -> Fit | None:
+    """None where only the model's own code knows.
+
+    It costs seconds, except for a usual decoder that is known to be whole: names alone do not show
+    a module that was left out of every layer.
+    """
+    if is_whole and _is_usual_decoder(config, shapes):
+        return Fit()
+    name = modelconfig.architecture(config)
+    layout = name and "auto_map" not in config and architecture.describe(name, config, shapes)
+    if not layout:
+        return None
+    faults, used = layout.faults(), layout.used_keys()
+    return Fit(
+        [name for name, shape in faults.items() if shape is None],
+        {name: (s, layout.expected[name]) for name, s in faults.items() if s is not None},
+        [key for key in shapes if key not in used and layout.translate(key) not in layout.expected],
+    )
+
+
+def misshapen(where: str, fit: Fit) -> list[Finding]:
+    return [
+        mismatch(
+            f"The config of {where} does not fit {wording.count(len(fit.misshapen), 'tensor')}: "
+            f"{name} is {wording.shape(stored)}, not {wording.shape(wanted)}. "
+            "Loading fails with a size mismatch."
+        )
+        for name, (stored, wanted) in list(fit.misshapen.items())[:1]
+    ]
+
+
+def mismatch(message: str) -> Finding:
+    return finding(
+        "model-config-mismatch", message, "Copy the config that was saved with these weights."
+    )
+
+
+def _is_usual_decoder(config: Json, shapes: Shapes) -> bool:
+    embedding = (config.get("vocab_size"), config.get("hidden_size"))
+    return (
+        models.is_uniform(config)
+        and all(map(_USUAL_NAME.fullmatch, shapes))
+        and shapes.get("model.embed_tokens.weight") == embedding
+        and len(layers.stacks(shapes)["model.layers"]) == config.get("num_hidden_layers")
+        and not models.absent_by_name(config, shapes)
+    )
