@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckpt import wording
 from ckpt.checks import adapters, models, stages
@@ -13,11 +14,11 @@ from ckpt.formats import quantized
 from ckpt.formats.quantized import Dense
 from ckpt.formats.tensor import Tensors
 from ckpt.lora import adapter as lora_adapter
-from ckpt.lora import embedded
+from ckpt.lora import architecture, embedded
 from ckpt.lora.adapter import Adapter
 from ckpt.lora.apply import apply
 from ckpt.lora.draft import Draft
-from ckpt.lora.layout import Layout
+from ckpt.lora.layout import CONV1D_NAMES, Layout, plain
 from ckpt.store import modelconfig
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.tokenizer import Tokenizer
@@ -34,7 +35,11 @@ def dequantized(base: Checkpoint, tensors: Tensors) -> tuple[Dense | None, Findi
     if method in (None, 0, "bitsandbytes", "fp8") and not embedded.has_lora(base):
         dense = quantized.dequantize(base.name, tensors, modelconfig.quantization_settings(config))
         if dense.schemes and not models.has_quantized_parts(dense.tensors):
-            return dense, None
+            flipped = [] if dense.schemes == ("FP8",) else _conv1d_weights(base, tensors, dense)
+            if flipped is not None:
+                turned = {name: quantized.transposed(dense.tensors[name]) for name in flipped}
+                return replace(dense, tensors=dense.tensors | turned), None
+            method = "in layers that only its own code can tell from GPT-2's Conv1D"
         method = method or (dense.schemes and "in part, in an unknown way")
     if not method:  # it may only keep some integers, and an update to those is refused later
         return None, None
@@ -44,6 +49,22 @@ def dequantized(base: Checkpoint, tensors: Tensors) -> tuple[Dense | None, Findi
         "bitsandbytes' NF4, FP4 or int8, or in FP8 with a weight_scale_inv.",
         "To merge, give the unquantized model that it was made from with --base.",
     )
+
+
+def _conv1d_weights(base: Checkpoint, stored: Tensors, dense: Dense) -> list[str] | None:
+    """transformers transposes these before bitsandbytes quantizes them. None if it is unknown."""
+    config, shapes = base.config or {}, {name: t.shape for name, t in dense.tensors.items()}
+    unpacked = [name for name, tensor in dense.tensors.items() if tensor != stored[name]]
+    if plain(config, shapes, ()):
+        return []
+    name = None if "auto_map" in config else modelconfig.architecture(config)
+    if name and (described := architecture.describe(name, config, shapes)):
+        flipped = {place.key for place in described.places.values() if place.inputs_first}
+        return [key for key in unpacked if key in flipped]
+    code = [file.read_bytes() for file in base.folder.glob("*.py")]
+    may_have_some = not code or any(b"Conv1D" in each for each in code)
+    named_so = any(part in CONV1D_NAMES for key in unpacked for part in key.split("."))
+    return None if may_have_some and named_so else []
 
 
 def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator[Finding]:

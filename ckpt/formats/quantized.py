@@ -15,7 +15,7 @@ from ckpt.errors import damaged
 from ckpt.formats import dtypes, jsonfile, values
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
-from ckpt.formats.tensor import LazyTensor, Tensors, main_dtype
+from ckpt.formats.tensor import LazyTensor, Tensors, built, main_dtype
 from ckpt.formats.values import Floats
 
 _STATE_4_BIT = re.compile(r"(?P<weight>.+)\.quant_state\.bitsandbytes__(?P<type>nf4|fp4)")
@@ -64,6 +64,14 @@ def dequantize(where: str, tensors: Tensors, settings: Json) -> Dense:
         for each in used:
             dense.pop(each, None)
     return Dense(dense, dtype, tuple(sorted(schemes)))
+
+
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    def build() -> bytes:
+        stored = np.frombuffer(matrix.read(), f"u{matrix.dtype.bits // 8}")
+        return stored.reshape(matrix.shape).T.tobytes()
+
+    return LazyTensor(matrix.dtype, matrix.shape[::-1], reader=built(build))
 
 
 def _tensor(dtype: DType, shape: tuple[int, ...], run: Run) -> LazyTensor:

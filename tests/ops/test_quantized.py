@@ -20,6 +20,9 @@ BITSANDBYTES = {
     "int8": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
 }
 
+# bitsandbytes' AVX-512 kernel misreads its own weights where a block of 64 spans two rows.
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128}
+
 
 @pytest.fixture
 def bnb():
@@ -32,6 +35,8 @@ def quantize(base, folder, scheme, dtype=torch.float32):
         base, quantization_config=settings, torch_dtype=dtype, device_map="cpu"
     )
     live.save_pretrained(folder)
+    for module in live.modules():  # or some processors compute in bf16, whatever was asked for
+        module.support_avx512bf16_for_cpu = False
     return live
 
 
@@ -59,7 +64,9 @@ def to_fp8(base, block, exponents=False):
 
 
 @pytest.mark.parametrize("scheme", BITSANDBYTES)
-def test_a_qlora_merges_into_the_model_that_was_trained(scheme, bnb, base, adapter, tmp_path, out):
+def test_a_qlora_merges_into_the_model_that_was_trained(scheme, bnb, tmp_path, out):
+    base, adapter = tiny.save_base(tmp_path / "base", **WHOLE_BLOCKS), tmp_path / "adapter"
+    tiny.save_adapter(adapter, base)
     live = peft.PeftModel.from_pretrained(quantize(base, tmp_path / "q", scheme), adapter).eval()
 
     result = ckpt.merge(adapter, base=tmp_path / "q", output=out)
@@ -71,6 +78,24 @@ def test_a_qlora_merges_into_the_model_that_was_trained(scheme, bnb, base, adapt
     assert (result.findings, ckpt.validate(out).findings) == ((), ())
     assert codes(ckpt.validate(adapter, base=tmp_path / "q")) == {"quantized-base"}
     assert ckpt.diff(tmp_path / "q", out, with_adapters=[adapter]).audit.ok
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int8"])
+def test_conv1d_layers_are_turned_back(scheme, bnb, tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", "gpt2", n_embd=64)
+    tiny.save_adapter(tmp_path / "adapter", base, target_modules=["attn.c_proj"])
+    live = quantize(base, tmp_path / "q", scheme)
+    live = peft.PeftModel.from_pretrained(live, tmp_path / "adapter").eval()
+    ckpt.merge(tmp_path / "adapter", base=tmp_path / "q", output=out)
+    assert_computes(out, live, atol=0.1 if scheme == "int8" else 2e-4)
+
+
+def test_code_of_its_own_that_may_use_conv1d_is_refused(bnb, tmp_path, out):
+    quantize(tiny.save_base(tmp_path / "base", "gpt2"), tmp_path / "q", "nf4")
+    tiny.edit_json(tmp_path / "q/config.json", auto_map={"AutoModel": "own.Model"})
+    (tmp_path / "q/own.py").write_text("from transformers.pytorch_utils import Conv1D")
+    with refused("quantized-base", "Conv1D"):
+        ckpt.recover(tmp_path / "q", output=out)
 
 
 @pytest.mark.parametrize("scheme", BITSANDBYTES)
