@@ -79,7 +79,18 @@ class Checkpoint:
             raise self._no_weights()
         if self.is_sharded and self.shards:
             return self._adapter_in_shards or self.shards.tensors
-        return weights.read(self.weights)
+        if isinstance(self._stored, CkptError):
+            raise self._stored
+        return self._stored
+
+    @cached_property
+    def _stored(self) -> dict[str, LazyTensor] | CkptError:
+        """A refusal is kept too: several checks ask, and a huge pickle takes seconds to refuse."""
+        assert self.weights is not None
+        try:
+            return weights.read(self.weights)
+        except CkptError as error:
+            return error.with_traceback(None)
 
     @cached_property
     def _adapter_in_shards(self) -> dict[str, LazyTensor]:
