@@ -113,6 +113,28 @@ def test_no_process_is_left_behind(victim, settings, tmp_path):
     assert (result.ok, result.resume.verdict) == (True, "exactly")
 
 
+LEAVE_WHILE_GLOO_HOLDS_A_TENSOR = """
+import os, sys, types, torch
+from ckpt_trainer import launch, ranks
+sys.setswitchinterval(5)  # so that gloo's thread is not handed the GIL by chance
+for attempt in range(50):
+    os.environ[launch.STORE_VARIABLE] = f"{sys.argv[1]}/{attempt}"
+    with ranks.join(types.SimpleNamespace(use_cpu=True, stage=1)):
+        torch.distributed.all_reduce(torch.zeros(4_000_000), async_op=True)
+"""
+
+
+def test_leaving_the_group_does_not_deadlock(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", LEAVE_WHILE_GLOO_HOLDS_A_TENSOR, tmp_path.as_uri()],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.gpu
 def test_a_resume_needs_no_more_gpu_memory_than_the_run(train):
     peaks = []

@@ -96,7 +96,15 @@ def join(config: TrainConfig) -> Iterator[Ranks]:
         raise
     finally:
         if starts_group:
-            dist.destroy_process_group()
+            _end_group()
+
+
+def _end_group() -> None:
+    # torch 2.4 frees a group with the GIL held, and waits for gloo's threads, which need the GIL to
+    # drop their last tensors. A backend that outlives its group is freed without the GIL.
+    gloo = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+    dist.destroy_process_group()
+    del gloo
 
 
 def _attempt(work: Callable[[], Value]) -> tuple[Value | None, CkptError | None]:
