@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import re
 import warnings
 from collections import defaultdict
@@ -18,6 +19,7 @@ from ckpt import wording
 from ckpt.formats.jsonfile import Json
 from ckpt.lora.layout import Layout, Piece, Place, Shape, Shapes
 
+_KERNELS_SWITCH = "USE_HUB_KERNELS"
 _TASK_MAPPINGS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
@@ -54,9 +56,23 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def hub_kernels(*, allowed: bool) -> Iterator[None]:
+    """transformers downloads and runs kernels from the Hub unless this switch is off."""
+    before = os.environ.get(_KERNELS_SWITCH)
+    if not allowed:
+        os.environ[_KERNELS_SWITCH] = "NO"
+    try:
+        yield
+    finally:
+        os.environ.pop(_KERNELS_SWITCH, None)
+        if before is not None:
+            os.environ[_KERNELS_SWITCH] = before
+
+
 def describe(model_class: str, config: Json, shapes: Shapes) -> Layout | None:
     """None if transformers has no such class, or cannot build it from this config."""
-    with quiet():
+    with quiet(), hub_kernels(allowed=False):
         model = _build(model_class, config)
         if model is None:
             return None

@@ -77,7 +77,13 @@ class Verifier:
     def run(self, merged: Path) -> Verification:
         import torch
 
-        with architecture.quiet(), torch.no_grad(), torch.random.fork_rng([]), _as_unavailable():
+        with (
+            architecture.quiet(),
+            architecture.hub_kernels(allowed=False),
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            _as_unavailable(),
+        ):
             torch.manual_seed(0)
             model, info = self._load(merged)
             inputs, vocabulary = _inputs(model), _vocabulary(model)

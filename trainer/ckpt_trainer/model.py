@@ -58,6 +58,11 @@ def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -
     return tokenizer
 
 
+def asks_for_hub_kernels(config: TrainConfig) -> bool:
+    """An attention implementation such as `kernels-community/flash-attn2` is one too."""
+    return bool(config.model_kwargs.get("use_kernels")) or "/" in (config.attn_implementation or "")
+
+
 def load(
     folder: Path, config: TrainConfig, ranks: Ranks, settings: Json, trust_remote_code: bool
 ) -> Any:
@@ -76,7 +81,7 @@ def load(
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
                 **_options(config),
-                **config.model_kwargs,
+                **_without_kernels(config),
             )
             absent = sorted(info["missing_keys"])
     if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
@@ -90,7 +95,21 @@ def load(
             f"{config.model_name_or_path} lacks {wording.some(absent)}, which would be random."
         )
         raise CkptError("tensor-missing", message, "Start from a whole causal language model.")
-    return model if config.stage == 3 else model.to(ranks.device)
+    if config.stage < 3:
+        model.to(ranks.device)
+    if config.model_kwargs.get("use_kernels"):
+        # Only now, since the device and the training mode decide which kernels fit.
+        with blamed_on("model-unloadable", "The Hub's kernels do not load", "Remove use_kernels."):
+            model.train().set_use_kernels(True)
+    return model
+
+
+def _without_kernels(config: TrainConfig) -> Json:
+    """`model_kwargs` with `use_kernels` off, in the versions of transformers that have it."""
+    options = {key: value for key, value in config.model_kwargs.items() if key != "use_kernels"}
+    if hasattr(transformers.PreTrainedModel, "use_kernels"):
+        options["use_kernels"] = False
+    return options
 
 
 def read_config(folder: Path, config: TrainConfig, trust_remote_code: bool) -> tuple[Any, Json]:
@@ -101,7 +120,8 @@ def read_config(folder: Path, config: TrainConfig, trust_remote_code: bool) -> t
         trust_remote_code=trust_remote_code,
         **config.model_kwargs,
     )
-    return described, {key: options[key] for key in config.model_kwargs if key in options}
+    for_constructor = config.model_kwargs.keys() & options.keys() - {"use_kernels"}
+    return described, {key: options[key] for key in for_constructor}
 
 
 def build_empty(described: Any, config: TrainConfig, trust_remote_code: bool, options: Json) -> Any:

@@ -52,7 +52,8 @@ from ckpt_trainer.strategy import Strategy
 
 
 def run(job: Job, on_event: OnEvent) -> TrainResult:
-    with ranks.join(job.config) as group:
+    kernels = architecture.hub_kernels(allowed=model.asks_for_hub_kernels(job.config))
+    with ranks.join(job.config) as group, kernels:
         return out_of_memory.explained(job.config, group, lambda: _run(job, group, on_event))
 
 

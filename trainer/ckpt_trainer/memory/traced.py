@@ -71,7 +71,7 @@ class Traced:
                     vars(text)[key] = value[:depth]
             if depth:
                 text.num_hidden_layers = depth
-            with torch.device("meta"):
+            with torch.device("meta"), architecture.hub_kernels(allowed=False):
                 built = model.build_empty(described, config, False, options)
                 return model.make_trainable(built, config, Path(config.continue_from or ""))
 
