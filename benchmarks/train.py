@@ -20,7 +20,7 @@ import ckpt_trainer
 from benchmarks import harness
 from ckpt.store import manifest
 from ckpt_trainer.loop import Loop
-from ckpt_trainer.saver import Saver
+from ckpt_trainer.saving.saver import Saver
 from fixtures import tiny, training
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckpt import wording
-from ckpt.checks import layers
+from ckpt.adapters import adapter
+from ckpt.adapters.adapter import Adapter
+from ckpt.checks import layer_stacks
 from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import weights
-from ckpt.lora import adapter
-from ckpt.lora.adapter import Adapter
-from ckpt.lora.keys import Role
-from ckpt.lora.layout import Layout
+from ckpt.formats.keys import Role
+from ckpt.model.parameter_map import ParameterMap
 from ckpt.store import locate
 
 # PEFT lists every name that a task's head could have, and one of them is enough.
@@ -29,7 +29,7 @@ def structure(subject: Subject) -> Iterator[Finding]:
     config = adapter.config_of(subject.checkpoint)
     config.check_mergeable()
     whole = adapter.assemble(subject.name, config, subject.entries)
-    if silent := [pair.module for pair in whole.pairs if pair.scale == 0]:
+    if silent := [layer.module for layer in whole.layers if layer.scale == 0]:
         yield finding(
             "adapter-config-mismatch",
             f"{config.source} gives {wording.count(len(silent), 'module')} a lora_alpha of 0, "
@@ -37,15 +37,15 @@ def structure(subject: Subject) -> Iterator[Finding]:
             "Give the lora_alpha that the run used: "
             + wording.command("recover", subject.name, "--alpha", "ALPHA"),
         )
-    yield from holes(whole)
+    yield from missing_layers(whole)
 
 
-def holes(whole: Adapter, base: Layout | None = None) -> Iterator[Finding]:
+def missing_layers(whole: Adapter, base: ParameterMap | None = None) -> Iterator[Finding]:
     """Given the base, a layer that has no such module is no hole."""
     config = whole.config
     if base and config.raw.get("bias") in ("lora_only", "all"):
         saved = {each.target for each in whole.saved}
-        biases = (f"{pair.module}.bias" for pair in whole.pairs)
+        biases = (f"{layer.module}.bias" for layer in whole.layers)
         if lost := [
             b for b in biases if b not in saved and (at := base.find(b)) and base.is_present(at)
         ]:
@@ -58,7 +58,9 @@ def holes(whole: Adapter, base: Layout | None = None) -> Iterator[Finding]:
             )
     if config.flag("layers_to_transform") or config.flag("exclude_modules"):
         return
-    absent = filter(config.targets_module, layers.lone_holes([p.module for p in whole.pairs]))
+    absent = filter(
+        config.targets_module, layer_stacks.missing_from_one_layer([p.module for p in whole.layers])
+    )
     if found := [module for module in absent if base is None or base.find(f"{module}.weight")]:
         yield finding(
             "tensor-missing",

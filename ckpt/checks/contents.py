@@ -15,8 +15,8 @@ from ckpt.checks import files
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import scan, values
+from ckpt.formats.keys import Role
 from ckpt.formats.tensor import LazyTensor, Tensors
-from ckpt.lora.keys import Role
 
 _MAY_BE_INFINITE = re.compile(r"mask|attn\.bias$|attention\.bias$|_(min|max)$|(min|max)_val$")
 _STARTS_AT_ZERO = re.compile("lora_|zero_|gate$|_token$|embedding")

@@ -10,7 +10,7 @@ from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile, weights
-from ckpt.store import tokenizer
+from ckpt.model import tokenizer
 
 _SETTINGS = (
     filenames.CONFIG,

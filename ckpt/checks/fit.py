@@ -6,12 +6,11 @@ import re
 from dataclasses import dataclass, field
 
 from ckpt import wording
-from ckpt.checks import layers, models
+from ckpt.checks import layer_stacks, models
 from ckpt.checks.finding import Finding, finding
 from ckpt.formats.jsonfile import Json
-from ckpt.lora import architecture
-from ckpt.lora.layout import Shape, Shapes
-from ckpt.store import modelconfig
+from ckpt.model import architecture, modelconfig
+from ckpt.model.parameter_map import Shape, Shapes
 
 _USUAL_NAME = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|layers\.[0-9]+\.(self_attn\.([qkvo]_proj|[qk]_norm)"
@@ -35,14 +34,18 @@ def of(config: Json, shapes: Shapes, *, is_whole: bool = False) -> Fit | None:
     if is_whole and _is_usual_decoder(config, shapes):
         return Fit()
     name = modelconfig.architecture(config)
-    layout = name and "auto_map" not in config and architecture.describe(name, config, shapes)
-    if not layout:
+    parameters = name and "auto_map" not in config and architecture.describe(name, config, shapes)
+    if not parameters:
         return None
-    faults, used = layout.faults(), layout.used_keys()
+    faults, used = parameters.faults(), parameters.used_keys()
     return Fit(
         [name for name, shape in faults.items() if shape is None],
-        {name: (s, layout.expected[name]) for name, s in faults.items() if s is not None},
-        [key for key in shapes if key not in used and layout.translate(key) not in layout.expected],
+        {name: (s, parameters.expected[name]) for name, s in faults.items() if s is not None},
+        [
+            key
+            for key in shapes
+            if key not in used and parameters.translate(key) not in parameters.expected
+        ],
     )
 
 
@@ -69,6 +72,6 @@ def _is_usual_decoder(config: Json, shapes: Shapes) -> bool:
         models.is_uniform(config)
         and all(map(_USUAL_NAME.fullmatch, shapes))
         and shapes.get("model.embed_tokens.weight") == embedding
-        and len(layers.stacks(shapes)["model.layers"]) == config.get("num_hidden_layers")
+        and len(layer_stacks.stacks(shapes)["model.layers"]) == config.get("num_hidden_layers")
         and not models.absent_by_name(config, shapes)
     )

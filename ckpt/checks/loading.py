@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpt.checks import fit, layers, models
+from ckpt.checks import fit, layer_stacks, models
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import values
-from ckpt.lora import layout, ties
-from ckpt.store import modelconfig
+from ckpt.model import modelconfig, parameter_map, ties
 
 
 def fits_its_class(subject: Subject) -> Iterator[Finding]:
     """Costs seconds, so it leaves the uniform decoders to `models.completeness`."""
     config, tensors = subject.checkpoint.config or {}, subject.model_tensors
-    by_names = models.is_uniform(config) and "model.layers" in layers.stacks(tensors)
+    by_names = models.is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors)
     if by_names or models.is_quantized(tensors):
         return
     if found := fit.of(config, {key: t.shape for key, t in tensors.items()}):
@@ -27,8 +26,8 @@ def tied_weights_equal(subject: Subject) -> Iterator[Finding]:
     config, tensors = subject.checkpoint.config or {}, subject.model_tensors
     if modelconfig.lookup(config, "tie_word_embeddings") is not True:
         return
-    embeddings = layout.input_embeddings({key: t.shape for key, t in tensors.items()})
-    heads = [key for key in tensors if layout.is_head(key)]
+    embeddings = parameter_map.input_embeddings({key: t.shape for key, t in tensors.items()})
+    heads = [key for key in tensors if parameter_map.is_head(key)]
     if (
         len(embeddings) != 1
         or len(heads) != 1

@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Iterator
 
 from ckpt import wording
-from ckpt.checks import layers
+from ckpt.adapters import adapter
+from ckpt.checks import layer_stacks
 from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors
-from ckpt.lora import adapter, layout
-from ckpt.store import modelconfig, tokenizer
+from ckpt.model import modelconfig, parameter_map, tokenizer
 
 _MATRIX = re.compile(
     r"(?:\b[qkvo]_proj|(?:gate|up|down)_proj|embed_tokens|lm_head|c_attn|fc[12]|query|dense)\.weight$"
@@ -46,15 +46,15 @@ def has_quantized_parts(tensors: Tensors) -> bool:
 
 def is_uniform(config: Json) -> bool:
     """A well-known decoder whose layers are all alike, so that names alone show every hole."""
-    known = config.get("model_type") in layout.PLAIN_MODEL_TYPES and "auto_map" not in config
+    known = config.get("model_type") in parameter_map.PLAIN_MODEL_TYPES and "auto_map" not in config
     return known and (modelconfig.architecture(config) or "").endswith("ForCausalLM")
 
 
 def shapes(subject: Subject) -> Iterator[Finding]:
     tensors = subject.checkpoint.tensors
     parameters = {name: t for name, t in tensors.items() if name.endswith(("weight", "bias"))}
-    if hollow := [name for name, tensor in parameters.items() if tensor.shape == (0,)]:
-        yield from_error(adapter.hollow(subject.name, hollow))
+    if zero_size_tensors := [name for name, tensor in parameters.items() if tensor.shape == (0,)]:
+        yield from_error(adapter.zero_size_tensors(subject.name, zero_size_tensors))
     flat = [
         name
         for name, tensor in tensors.items()
@@ -90,11 +90,15 @@ def completeness(subject: Subject) -> Iterator[Finding]:
         )
     elif tensors and _is_far_too_small(config, tensors):
         yield partial(subject, f"only {wording.some(tensors)}")
-    elif is_uniform(config) and "model.layers" in layers.stacks(tensors):
+    elif is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors):
         if not is_quantized(tensors) and (absent := absent_by_name(config, tensors)):
             yield missing(subject, absent)
     elif "auto_map" in config and not is_quantized(tensors):
-        inner = [name for name in layers.lone_holes(tensors) if _is_between_layers(name, tensors)]
+        inner = [
+            name
+            for name in layer_stacks.missing_from_one_layer(tensors)
+            if _is_between_layers(name, tensors)
+        ]
         if inner:
             yield missing(subject, inner)
 
@@ -152,7 +156,9 @@ def absent_code(subject: Subject) -> list[str]:
 
 def embedding_rows(subject: Subject) -> int | None:
     tensors = subject.model_tensors
-    embeddings = layout.input_embeddings({name: tensor.shape for name, tensor in tensors.items()})
+    embeddings = parameter_map.input_embeddings(
+        {name: tensor.shape for name, tensor in tensors.items()}
+    )
     if "shared.weight" in tensors:
         embeddings = ["shared.weight"]
     return tensors[embeddings[0]].shape[0] if len(embeddings) == 1 else None
@@ -182,13 +188,15 @@ def _is_far_too_small(config: Json, tensors: Tensors) -> bool:
         return False
     # Every layer has several matrices of this size. Shared layers and packing still leave one.
     return 2 * sum(tensor.elements for tensor in tensors.values()) < depth * width * width + 2 * (
-        width * (modelconfig.vocabulary_size(config) or 0) if not layers.stacks(tensors) else 0
+        width * (modelconfig.vocabulary_size(config) or 0)
+        if not layer_stacks.stacks(tensors)
+        else 0
     )
 
 
 def absent_by_name(config: Json, tensors: Collection[str]) -> list[str]:
     """Empty where names alone cannot tell."""
-    stack, depth = layers.stacks(tensors)["model.layers"], config.get("num_hidden_layers")
+    stack, depth = layer_stacks.stacks(tensors)["model.layers"], config.get("num_hidden_layers")
     if not is_uniform(config) or type(depth) is not int or depth > 10_000:
         return []
     each = set().union(*(names for number, names in stack.items() if number < depth))

@@ -8,8 +8,8 @@ from ckpt import wording
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import weights
-from ckpt.lora.keys import PREFIX
-from ckpt.store import modelconfig
+from ckpt.formats.keys import PREFIX
+from ckpt.model import modelconfig
 from ckpt.store.checkpoint import holds_lora_inside
 
 

@@ -11,7 +11,9 @@ from ckpt.checks import contents, shard_contents
 from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, scan, shard_folders, sniff, torchfile, weights
+from ckpt.formats import filenames, scan, sniff, weights
+from ckpt.formats.ranks import shard_folders
+from ckpt.formats.torch import torchfile
 from ckpt.store import trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import has_our_state, parts_in

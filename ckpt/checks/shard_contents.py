@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from ckpt.checks import contents
 from ckpt.checks.finding import Finding, finding, from_error
-from ckpt.formats import shards as shard_errors
 from ckpt.formats import values
-from ckpt.formats.shards import Member, Shards
+from ckpt.formats.ranks import shards as shard_errors
+from ckpt.formats.ranks.shards import Member, Shards
 from ckpt.formats.tensor import Extent, LazyTensor, read_extent
 
 _BLOCK_BYTES = 1 << 20

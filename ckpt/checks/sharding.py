@@ -11,9 +11,9 @@ from ckpt.checks import models
 from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
-from ckpt.formats import shard_folders
-from ckpt.formats.shards import Shards
-from ckpt.lora import layout
+from ckpt.formats.ranks import shard_folders
+from ckpt.formats.ranks.shards import Shards
+from ckpt.model import parameter_map
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run
 
@@ -59,13 +59,13 @@ def frozen_present(subject: Subject) -> Iterator[Finding]:
     checkpoint = subject.checkpoint
     config, shards = checkpoint.config, checkpoint.shards
     if checkpoint.kind == "model" and config and shards and not shards.has_frozen:
-        absent = hollow(shards) or models.absent_by_name(config, subject.model_tensors)
+        absent = zero_size_tensors(shards) or models.absent_by_name(config, subject.model_tensors)
         yield from [frozen_absent(checkpoint, wording.some(absent))] if absent else []
 
 
-def hollow(shards: Shards) -> list[str]:
+def zero_size_tensors(shards: Shards) -> list[str]:
     """Old versions of DeepSpeed do not record that a head is tied, so it proves nothing."""
-    return [name for name in shards.hollow if not layout.is_head(name)]
+    return [name for name in shards.zero_size_tensors if not parameter_map.is_head(name)]
 
 
 def frozen_absent(checkpoint: Checkpoint, what: str) -> Finding:

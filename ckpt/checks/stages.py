@@ -11,20 +11,19 @@ from functools import cached_property
 import numpy as np
 
 from ckpt import wording
+from ckpt.adapters import adapter as lora_adapter
+from ckpt.adapters.adapter import Adapter
 from ckpt.checks.finding import Finding, finding
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, values
+from ckpt.formats import filenames, keys, values
 from ckpt.formats.tensor import LazyTensor, Tensors
-from ckpt.lora import adapter as lora_adapter
-from ckpt.lora import keys
-from ckpt.lora.adapter import Adapter
 from ckpt.store import fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class LoadedAdapter:
     """An adapter that the user named, and what is known of where it came from."""
 
     checkpoint: Checkpoint
@@ -70,11 +69,11 @@ def lineage_of(base: Checkpoint, plain_tensors: Tensors | None = None) -> Lineag
     )
 
 
-def with_ancestors(given: Sequence[Given], held: Lineage | None) -> list[Given]:
+def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> list[LoadedAdapter]:
     """With the earlier stages that a run of ours keeps copies of, where the base lacks them."""
-    supplied = _ids([*(held.adapters if held else ()), *(each.stage for each in given)])
+    supplied = _ids([*(held.adapters if held else ()), *(each.stage for each in loaded)])
     complete = []
-    for each in given:
+    for each in loaded:
         kept = sorted((each.checkpoint.home.resolve().parent / filenames.PARENTS).glob("*/"))
         copies = {
             copy.manifest.lineage.adapters[-1].id: copy
@@ -83,7 +82,7 @@ def with_ancestors(given: Sequence[Given], held: Lineage | None) -> list[Given]:
         }
         for stage in each.ancestry.adapters if each.ancestry else ():
             if stage.id in copies and not _ids([stage]) & supplied:
-                ancestor = Given(copies[stage.id], lora_adapter.read(copies[stage.id]))
+                ancestor = LoadedAdapter(copies[stage.id], lora_adapter.read(copies[stage.id]))
                 if ancestor.adapter.id != stage.id:
                     message = f"{ancestor.checkpoint.name} is not the stage that was copied there."
                     raise CkptError(
@@ -95,18 +94,20 @@ def with_ancestors(given: Sequence[Given], held: Lineage | None) -> list[Given]:
     return complete
 
 
-def check(given: Sequence[Given], base: Checkpoint | None, held: Lineage | None) -> list[Finding]:
+def check(
+    loaded: Sequence[LoadedAdapter], base: Checkpoint | None, held: Lineage | None
+) -> list[Finding]:
     """`held` is the lineage of the base. Without a base, the first adapter's ancestry stands."""
-    held = held or given[0].ancestry or Lineage()
-    found = list(_order(given))
-    for index, each in enumerate(given):
-        before = held.then(*(earlier.stage for earlier in given[:index]))
+    held = held or loaded[0].ancestry or Lineage()
+    found = list(_order(loaded))
+    for index, each in enumerate(loaded):
+        before = held.then(*(earlier.stage for earlier in loaded[:index]))
         found += _repeats(each, held, before, base)
-        found += _ancestors(each, held, before, base, given[index + 1 :])
-    for first, second in itertools.combinations(given, 2):
+        found += _ancestors(each, held, before, base, loaded[index + 1 :])
+    for first, second in itertools.combinations(loaded, 2):
         found += _continued(first, second)
     if base is not None:
-        found += _frozen_in_shards(given[0], base) or _named_base(given[0], base)
+        found += _frozen_in_shards(loaded[0], base) or _named_base(loaded[0], base)
     return found
 
 
@@ -114,8 +115,8 @@ def _ids(stages: Sequence[Stage]) -> set[str]:
     return {part.id for stage in stages for part in (stage, *stage.parts())}
 
 
-def _order(given: Sequence[Given]) -> Iterator[Finding]:
-    for first, second in itertools.combinations(given, 2):
+def _order(loaded: Sequence[LoadedAdapter]) -> Iterator[Finding]:
+    for first, second in itertools.combinations(loaded, 2):
         if first.ancestry and _ids([second.stage]) & _ids(first.ancestry.adapters):
             yield finding(
                 "stage-order",
@@ -126,7 +127,7 @@ def _order(given: Sequence[Given]) -> Iterator[Finding]:
 
 
 def _repeats(
-    each: Given, held: Lineage, before: Lineage, base: Checkpoint | None
+    each: LoadedAdapter, held: Lineage, before: Lineage, base: Checkpoint | None
 ) -> Iterator[Finding]:
     name, ids = each.adapter.name, _ids([each.stage])
     if ids & _ids(held.adapters):
@@ -151,7 +152,11 @@ def _repeats(
 
 
 def _ancestors(
-    each: Given, held: Lineage, before: Lineage, base: Checkpoint | None, later: Sequence[Given]
+    each: LoadedAdapter,
+    held: Lineage,
+    before: Lineage,
+    base: Checkpoint | None,
+    later: Sequence[LoadedAdapter],
 ) -> Iterator[Finding]:
     ancestry, name = each.ancestry, each.adapter.name
     if ancestry is None:
@@ -195,7 +200,7 @@ def _ancestors(
         yield finding("base-mismatch", message, "Nothing, if you mean to combine them.", "warning")
 
 
-def _named_base(first: Given, base: Checkpoint) -> Iterator[Finding]:
+def _named_base(first: LoadedAdapter, base: Checkpoint) -> Iterator[Finding]:
     named = first.local_base
     if first.ancestry or named is None or named.folder.resolve() == base.folder.resolve():
         return
@@ -215,7 +220,7 @@ def _named_base(first: Given, base: Checkpoint) -> Iterator[Finding]:
         )
 
 
-def _frozen_in_shards(first: Given, base: Checkpoint) -> list[Finding]:
+def _frozen_in_shards(first: LoadedAdapter, base: Checkpoint) -> list[Finding]:
     """Shards that kept the frozen weights show what the LoRA was really trained on."""
     shards = first.checkpoint.shards if first.checkpoint.is_sharded else None
     if shards is None or shards.trained is None:
@@ -236,10 +241,10 @@ def _frozen_in_shards(first: Given, base: Checkpoint) -> list[Finding]:
     return [finding("base-mismatch", message, "Give the model that it was trained on with --base.")]
 
 
-def _continued(first: Given, second: Given) -> Iterator[Finding]:
+def _continued(first: LoadedAdapter, second: LoadedAdapter) -> Iterator[Finding]:
     """A continued adapter keeps its A, and keeps the B that it started from inside the new one."""
-    ours = {pair.stem: pair for pair in first.adapter.pairs}
-    theirs = {pair.stem: pair for pair in second.adapter.pairs}
+    ours = {layer.stem: layer for layer in first.adapter.layers}
+    theirs = {layer.stem: layer for layer in second.adapter.layers}
     if second.checkpoint.training or (
         second.ancestry and first.stage.id in _ids(second.ancestry.adapters)
     ):
@@ -250,8 +255,8 @@ def _continued(first: Given, second: Given) -> Iterator[Finding]:
         (p.a.shape, p.b.shape) != (theirs[k].a.shape, theirs[k].b.shape) for k, p in ours.items()
     ):
         return
-    a = [_likeness(pair.a, theirs[stem].a) for stem, pair in ours.items()]
-    b = [each for stem, pair in ours.items() if (each := _likeness(pair.b, theirs[stem].b))]
+    a = [_likeness(layer.a, theirs[stem].a) for stem, layer in ours.items()]
+    b = [each for stem, layer in ours.items() if (each := _likeness(layer.b, theirs[stem].b))]
     if not b or not all(a):
         return
     cos_a = statistics.median(each[0] for each in a if each)

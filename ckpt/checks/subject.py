@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckpt import wording
+from ckpt.adapters import adapter
+from ckpt.adapters.config import LoraConfig
 from ckpt.checks.finding import Finding
 from ckpt.errors import CkptError
+from ckpt.formats import keys
+from ckpt.formats.keys import Key, Role
 from ckpt.formats.tensor import LazyTensor
-from ckpt.lora import adapter, keys
-from ckpt.lora.config import LoraConfig
-from ckpt.lora.keys import Key, Role
 from ckpt.store.checkpoint import Checkpoint
 
 

@@ -8,8 +8,8 @@ from ckpt.checks import models
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import filenames, jsonfile
-from ckpt.store import modelconfig, tokenizer
-from ckpt.store.tokenizer import Tokenizer
+from ckpt.model import modelconfig, tokenizer
+from ckpt.model.tokenizer import Tokenizer
 
 _NEED_NO_FILES = ("ByT5", "Canine", "Perceiver", "Dia")  # they work on bytes or code points
 

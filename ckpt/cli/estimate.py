@@ -36,7 +36,7 @@ def estimate(source: str, overrides: tuple[str, ...], gpus: str | None, as_json:
       ckpt estimate Qwen/Qwen2.5-7B lora.r=16 bf16=true --gpus 24GB
       ckpt estimate sft.yaml zero_stage=2 --gpus 4x24GB
     """
-    from ckpt_trainer import estimating
+    from ckpt_trainer.memory import estimating
 
     try:
         _ = gpus and estimating.parse_gpus(gpus)

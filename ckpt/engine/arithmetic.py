@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ckpt.engine import recipes as u
 from ckpt.engine.devices import Device
 from ckpt.engine.measures import Measures
+from ckpt.engine.recipes import Factor, Recipe
 from ckpt.formats import dtypes, values
 from ckpt.formats.tensor import LazyTensor
-from ckpt.lora import updates as u
-from ckpt.lora.updates import Factor, Recipe
 
 # Changes some rows in place, given which of the update's own rows they are.
 Step = Callable[[torch.Tensor, slice], object]

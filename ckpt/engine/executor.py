@@ -15,10 +15,10 @@ import numpy as np
 from ckpt.engine.devices import Cpu, Device
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import Plan
+from ckpt.engine.recipes import AddProduct, Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, safetensors, values
 from ckpt.formats.tensor import Extent
-from ckpt.lora.updates import AddProduct, Recipe
 from ckpt.store import atomic, disk
 from ckpt.store.atomic import Staging
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpt import wording
+from ckpt.engine.recipes import Recipe
 from ckpt.formats import filenames, jsonfile
-from ckpt.lora.updates import Recipe
 from ckpt.store.manifest import Manifest
 
 DEFAULT_SHARD_BYTES = 5_000_000_000

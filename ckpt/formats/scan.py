@@ -14,9 +14,10 @@ import numpy as np
 import xxhash
 
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, safetensors, sniff, torchfile, values
+from ckpt.formats import filenames, safetensors, sniff, values
 from ckpt.formats.dtypes import DType
 from ckpt.formats.tensor import Extent, LazyTensor
+from ckpt.formats.torch import torchfile
 
 _BLOCK_BYTES = 1 << 20
 

@@ -67,7 +67,7 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
     if found == "safetensors":
         return safetensors.read(path)
 
-    from ckpt.formats import torchfile
+    from ckpt.formats.torch import torchfile
 
     saved = torchfile.read(path)
     for key in _ENVELOPES if isinstance(saved.root, dict) else ():

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ckpt import wording
+from ckpt.adapters import embedded
+from ckpt.checks.guard import Guard
 from ckpt.engine import devices, executor
+from ckpt.engine.recipes import Recipe, Rescale, Round
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, values
 from ckpt.formats.tensor import LazyTensor
-from ckpt.lora import embedded, layout, ties
-from ckpt.lora.apply import apply
-from ckpt.lora.draft import Draft
-from ckpt.lora.layout import Layout
-from ckpt.lora.updates import Recipe, Rescale, Round
-from ckpt.ops import adapter_repair, foundation
-from ckpt.ops.guard import Guard
-from ckpt.store import modelconfig
+from ckpt.model import modelconfig, parameter_map, ties
+from ckpt.model.draft import Draft
+from ckpt.model.parameter_map import ParameterMap
+from ckpt.planning import adapter_repair, base_model
+from ckpt.planning.apply import apply
 from ckpt.store.checkpoint import Checkpoint
 
 _STEP = {dtypes.BF16: 2.0**-7, dtypes.F16: 2.0**-10}  # from 1 to the next number
@@ -49,15 +49,15 @@ def audit(
             message = f"{model.name} is an adapter. An audit takes the base, then the merged model."
             raise CkptError("wrong-kind", message, "ckpt diff BASE MERGED --with ADAPTER")
     guard = Guard()
-    opened = foundation.open_foundation(base, guard)
+    opened = base_model.open_base_model(base, guard)
     draft, untied = opened.draft(), list[str]()
-    admitted = [adapter_repair.admit(source, guard, adapter_name) for source in sources]
+    admitted = [adapter_repair.usable_source(source, guard, adapter_name) for source in sources]
     given = opened.stages(admitted, guard, adapter_name)
     for each in (*opened.inside, *given):
         applied = apply(draft, each.adapter)
         untied += applied.untied
 
-    found, faults = _line_up(draft, embedded.plain_tensors(merged), applied.layout)
+    found, faults = _line_up(draft, embedded.plain_tensors(merged), applied.parameters)
     config = merged.config or {}
     scales = config.get("model_type") in ties.FLAG_SCALES_OUTPUT
     if untied and not scales and modelconfig.lookup(config, "tie_word_embeddings") is True:
@@ -84,26 +84,31 @@ def audit(
 
 
 def _line_up(
-    draft: Draft, merged: dict[str, LazyTensor], places: Layout
+    draft: Draft, merged: dict[str, LazyTensor], stored_parameters: ParameterMap
 ) -> tuple[dict[str, LazyTensor], list[Fault]]:
     """The merged model's tensor for each of ours, which another writer may spell differently."""
-    in_memory = {places.translate(key): key for key in merged if key not in draft.recipes}
-    embeddings = layout.input_embeddings(draft.shapes())
-    if len(embeddings) == 1 and not any(map(layout.is_head, draft.recipes)):
-        for head in filter(layout.is_head, merged):  # a tied head that was written out
+    in_memory = {
+        stored_parameters.translate(key): key for key in merged if key not in draft.recipes
+    }
+    embeddings = parameter_map.input_embeddings(draft.shapes())
+    if len(embeddings) == 1 and not any(map(parameter_map.is_head, draft.recipes)):
+        for head in filter(parameter_map.is_head, merged):  # a tied head that was written out
             draft.recipes[head] = draft.recipes[embeddings[0]]
     found, faults = {}, []
     for name, recipe in draft.recipes.items():
-        tensor = merged.get(name if name in merged else in_memory.get(places.translate(name), ""))
+        tensor = merged.get(
+            name if name in merged else in_memory.get(stored_parameters.translate(name), "")
+        )
         if tensor is None:
             is_unused = (
-                places.expected
-                and places.translate(name) not in places.expected.keys() - places.optional
+                stored_parameters.expected
+                and stored_parameters.translate(name)
+                not in stored_parameters.expected.keys() - stored_parameters.optional
             )
             is_tied = any(
-                name in group[1:] for group in places.ties
+                name in group[1:] for group in stored_parameters.ties
             ) and recipe == draft.recipes.get(
-                next(group[0] for group in places.ties if name in group)
+                next(group[0] for group in stored_parameters.ties if name in group)
             )
             if recipe.updates or not (is_unused or is_tied or name.endswith("inv_freq")):
                 faults.append(Fault(name, "it is missing"))

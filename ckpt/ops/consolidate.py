@@ -11,18 +11,18 @@ from typing import Literal
 
 from ckpt.checks import finding, headers, integrity, shard_contents, sharding
 from ckpt.checks.finding import Finding
+from ckpt.checks.guard import Guard
 from ckpt.checks.subject import Subject
 from ckpt.engine import devices, executor
 from ckpt.engine.executor import Progress
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
+from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError, plain_errors
-from ckpt.formats import dtypes
-from ckpt.formats.shards import Shards
+from ckpt.formats import dtypes, keys
+from ckpt.formats.ranks.shards import Shards
 from ckpt.formats.tensor import LazyTensor, built
-from ckpt.lora import keys
-from ckpt.lora.updates import Recipe
-from ckpt.ops import destination, recover, sharded_model
-from ckpt.ops.guard import Guard
+from ckpt.ops import destination, recover
+from ckpt.planning import sharded_model
 from ckpt.store import locate, manifest
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike
@@ -78,9 +78,9 @@ def consolidate(
     source = locate.sharded(paths)
     shards = source.shards
     assert shards is not None
-    guard.admit(finding.run([sharding.tag], Subject(source)))
+    guard.raise_if_blocking(finding.run([sharding.tag], Subject(source)))
     if source.training:  # ours has hashes, where the others have CRCs
-        guard.admit(integrity.check(source))
+        guard.raise_if_blocking(integrity.check(source))
 
     kind = kind or ("adapter" if source.kind == "adapter" else "model")
     inputs: list[Checkpoint] = []
@@ -93,7 +93,9 @@ def consolidate(
             source, kind, base, alpha, adapter_name, new_dtype, shard_bytes, guard
         )
     else:
-        guard.admit(f for f in headers.check(Subject(source)) if f.code != "zero-frozen-absent")
+        guard.raise_if_blocking(
+            f for f in headers.check(Subject(source)) if f.code != "zero-frozen-absent"
+        )
         plan, inputs = sharded_model.plan(source, base, new_dtype, shard_bytes, guard)
     written = plan.recipes
     if optimizer:
@@ -106,7 +108,7 @@ def consolidate(
         with ThreadPoolExecutor(1) as pool:
             damage = pool.submit(lambda: list(shard_contents.check(shards, with_adam=optimizer)))
             with executor.writing(plan, target, force=force, progress=progress):
-                guard.admit(damage.result())
+                guard.raise_if_blocking(damage.result())
     return ConsolidateResult(
         output=str(target),
         source=source.name,

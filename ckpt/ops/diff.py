@@ -13,13 +13,13 @@ from typing import Any, Literal
 import numpy as np
 
 from ckpt import wording
+from ckpt.adapters import adapter as lora_adapter
+from ckpt.adapters import factors
+from ckpt.adapters.adapter import Adapter
 from ckpt.engine.devices import Cpu
 from ckpt.errors import CkptError, plain_errors
-from ckpt.formats import values
+from ckpt.formats import keys, values
 from ckpt.formats.tensor import LazyTensor, Tensors
-from ckpt.lora import adapter as lora_adapter
-from ckpt.lora import factors, keys
-from ckpt.lora.adapter import Adapter
 from ckpt.ops import audit
 from ckpt.ops.audit import Audit
 from ckpt.store import locate
@@ -159,7 +159,7 @@ def _compare_updates(
     removed: set[str],
     reshaped: set[str],
 ) -> None:
-    ours, theirs = ({f"{p.target} (update)": p for p in each.pairs} for each in (first, second))
+    ours, theirs = ({f"{p.target} (update)": p for p in each.layers} for each in (first, second))
     for name in ours.keys() | theirs.keys():
         # A module without a LoRA has an update of zero, so it counts in the totals too.
         if name not in ours:
@@ -179,9 +179,9 @@ def _compare_updates(
 def _other_tensors(adapter: Adapter) -> Tensors:
     tensors = {saved.target: saved.tensor for saved in adapter.saved}
     tensors.update({f"{rows.module} (trained tokens)": rows.rows for rows in adapter.tokens})
-    for pair in adapter.pairs:
-        extras = {"DoRA magnitudes": pair.magnitude, "LoRA bias": pair.bias}
-        tensors.update({f"{pair.module}.({label})": t for label, t in extras.items() if t})
+    for layer in adapter.layers:
+        extras = {"DoRA magnitudes": layer.magnitude, "LoRA bias": layer.bias}
+        tensors.update({f"{layer.module}.({label})": t for label, t in extras.items() if t})
     return tensors
 
 

@@ -14,8 +14,9 @@ from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError, plain_errors
 from ckpt.formats import tensor
-from ckpt.lora.keys import Role
-from ckpt.store import locate, modelconfig, trainers
+from ckpt.formats.keys import Role
+from ckpt.model import modelconfig
+from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.history import History
 from ckpt.store.locate import PathLike, Several

@@ -6,18 +6,19 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ckpt.adapters import embedded
 from ckpt.checks.finding import Finding
-from ckpt.checks.stages import Given
+from ckpt.checks.guard import Guard
+from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import devices, executor
 from ckpt.engine.executor import Progress
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES
 from ckpt.errors import plain_errors
-from ckpt.lora import embedded
-from ckpt.ops import adapter_repair, bases, destination, model_files
-from ckpt.ops.foundation import Foundation, open_foundation
-from ckpt.ops.guard import Guard
+from ckpt.ops import destination
 from ckpt.ops.verify import Verification, Verifier
+from ckpt.planning import adapter_repair, bases, model_files
+from ckpt.planning.base_model import BaseModel, open_base_model
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike
@@ -77,12 +78,12 @@ def merge(
         for spec in adapters or [None]
     ]
     destination.choose(output, sources[-1], "merged", sources, force)  # before any download
-    opened, given = _open_inputs(sources, base, guard, adapter_name)
+    opened, loaded = _open_inputs(sources, base, guard, adapter_name)
     base_model = opened.checkpoint
     target = destination.choose(output, sources[-1], "merged", [*sources, base_model], force)
-    plan, draft = model_files.plan_model(opened, given, guard, new_dtype, shard_bytes)
+    plan, draft = model_files.plan_model(opened, loaded, guard, new_dtype, shard_bytes)
     planned = time.monotonic()
-    verifier = Verifier(opened, given, draft, trust_remote_code) if verify else None
+    verifier = Verifier(opened, loaded, draft, trust_remote_code) if verify else None
     started += time.monotonic() - planned  # importing transformers is no part of the merge's speed
 
     measures, verification = Measures(), None
@@ -122,13 +123,15 @@ def merge(
 
 def _open_inputs(
     sources: list[Checkpoint], base: PathLike | None, guard: Guard, adapter_name: str | None
-) -> tuple[Foundation, list[Given]]:
+) -> tuple[BaseModel, list[LoadedAdapter]]:
     first = sources[0]
     is_own_base = first.kind in ("model", "weights") and embedded.has_lora(first)
-    adapters = [adapter_repair.admit(each, guard, adapter_name) for each in sources[is_own_base:]]
+    adapters = [
+        adapter_repair.usable_source(each, guard, adapter_name) for each in sources[is_own_base:]
+    ]
     if is_own_base:
         origin = bases.given(base, first) if base is not None else None
-        opened = open_foundation(first, guard, origin=origin, adapter_name=adapter_name)
+        opened = open_base_model(first, guard, origin=origin, adapter_name=adapter_name)
     else:
-        opened = open_foundation(bases.required(base, first), guard)
+        opened = open_base_model(bases.required(base, first), guard)
     return opened, opened.stages(adapters, guard, adapter_name)

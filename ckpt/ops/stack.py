@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from ckpt.adapters import adapter as lora_adapter
+from ckpt.adapters import stacking
 from ckpt.checks import stages
 from ckpt.checks.finding import Finding
-from ckpt.checks.stages import Given
+from ckpt.checks.guard import Guard
+from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import executor
 from ckpt.errors import CkptError, plain_errors
 from ckpt.formats.tensor import main_dtype
-from ckpt.lora import adapter as lora_adapter
-from ckpt.lora import stacking
-from ckpt.lora.apply import apply
-from ckpt.lora.draft import Draft
-from ckpt.ops import adapter_files, adapter_repair, bases, destination, foundation
-from ckpt.ops.guard import Guard
+from ckpt.model.draft import Draft
+from ckpt.ops import destination
+from ckpt.planning import adapter_files, adapter_repair, base_model, bases
+from ckpt.planning.apply import apply
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike
@@ -58,26 +59,26 @@ def stack(
     sources = [
         locate.checkpoint(s, "stack", adapter=adapter_name, prefer_adapter=True) for s in adapters
     ]
-    sources = [adapter_repair.admit(source, guard, adapter_name) for source in sources]
+    sources = [adapter_repair.usable_source(source, guard, adapter_name) for source in sources]
     start = bases.if_at_hand(base, sources[0])
     target = destination.choose(
         output, sources[-1], "stacked", [*sources, *filter(None, [start])], force
     )
-    draft = foundation.draft_for_checks(start)
-    given = adapter_repair.read_stages(sources, draft, guard, adapter_name)
+    draft = base_model.draft_for_checks(start)
+    loaded = adapter_repair.read_stages(sources, draft, guard, adapter_name)
     held = stages.lineage_of(start) if start else None
-    given = adapter_repair.complete_stages(given, start, held, guard)
+    loaded = adapter_repair.complete_stages(loaded, start, held, guard)
     in_turn = draft.copy() if draft else None
-    for each in given:
+    for each in loaded:
         if in_turn:
             apply(in_turn, each.adapter)
 
-    stacked = stacking.stack([each.adapter for each in given], rank)
+    stacked = stacking.stack([each.adapter for each in loaded], rank)
     name = start.lasting_name if start and base is not None else bases.recorded_name(sources[0])
-    revision = given[0].adapter.config.raw.get("revision") if base is None else None
+    revision = loaded[0].adapter.config.raw.get("revision") if base is None else None
     config = {**stacked.config, "base_model_name_or_path": name, "revision": revision}
     plan = adapter_files.plan_files(config, stacked.recipes)
-    for each in given:  # a later stage's tokenizer holds the earlier changes too
+    for each in loaded:  # a later stage's tokenizer holds the earlier changes too
         plan.other_files = adapter_files.companions_of(each.checkpoint.home, plan.other_files)
     if not dry_run:
         with executor.writing(plan, target, force=force) as files:
@@ -86,8 +87,8 @@ def stack(
             )
             if draft and in_turn:
                 _check_outline(draft, in_turn, written)
-            members = tuple(each.stage for each in given)
-            lineage = given[0].ancestry or Lineage(Root(name))
+            members = tuple(each.stage for each in loaded)
+            lineage = loaded[0].ancestry or Lineage(Root(name))
             stage = Stage(written.id, str(target.resolve()), members=members)
             plan.manifest = replace(plan.manifest, lineage=lineage.then(stage))
     chosen = [note for source in sources for note in source.notes]
@@ -100,7 +101,7 @@ def stack(
         size_bytes=plan.size_bytes,
         ranks=stacked.ranks,
         errors=stacked.errors,
-        notes=(*chosen, *guard.report.notes(), *_rounding_note(start, given)),
+        notes=(*chosen, *guard.report.notes(), *_rounding_note(start, loaded)),
         findings=tuple(guard.warnings),
     )
 
@@ -114,9 +115,9 @@ def _check_outline(draft: Draft, in_turn: Draft, written: lora_adapter.Adapter) 
         )
 
 
-def _rounding_note(base: Checkpoint | None, given: list[Given]) -> list[str]:
+def _rounding_note(base: Checkpoint | None, loaded: list[LoadedAdapter]) -> list[str]:
     dtype = main_dtype(base.tensors) if base else None
-    if len(given) < 2 or (dtype and dtype.bits > 16):
+    if len(loaded) < 2 or (dtype and dtype.bits > 16):
         return []
     premise = f"The base is {dtype.name}, so" if dtype else "If the base is stored in 16 bits,"
     return [

@@ -9,21 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckpt import wording
-from ckpt.checks import (
-    contents,
-    finding,
-    headers,
-    loading,
-    pairing,
-    resuming,
-    runs,
-    sharding,
-    tokens,
-)
+from ckpt.checks import contents, finding, headers, loading, resuming, runs, sharding, tokens
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Check, Subject
 from ckpt.errors import CkptError, plain_errors
-from ckpt.ops import bases
+from ckpt.planning import bases, pairing
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.locate import PathLike, Several

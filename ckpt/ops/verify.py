@@ -13,16 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt import wording
-from ckpt.checks.stages import Given
+from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import executor
 from ckpt.errors import CkptError
 from ckpt.formats.dtypes import DType
 from ckpt.formats.tensor import main_dtype
-from ckpt.lora import architecture
-from ckpt.lora.draft import Draft
-from ckpt.ops import adapter_files
-from ckpt.ops.foundation import Foundation
-from ckpt.store import modelconfig
+from ckpt.model import architecture, modelconfig
+from ckpt.model.draft import Draft
+from ckpt.planning import adapter_files
+from ckpt.planning.base_model import BaseModel
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +47,11 @@ class Verifier:
     """Runs in fp32 on the CPU, one model at a time."""
 
     def __init__(
-        self, base: Foundation, given: Sequence[Given], draft: Draft, trust_remote_code: bool
+        self,
+        base: BaseModel,
+        loaded: Sequence[LoadedAdapter],
+        draft: Draft,
+        trust_remote_code: bool,
     ) -> None:
         import psutil
 
@@ -61,7 +64,7 @@ class Verifier:
                 f"{base.checkpoint.name} as it is."
             )
             raise CkptError("verify-unavailable", message, _WITHOUT)
-        self._base, self._given, self._config = base.checkpoint, given, draft.config
+        self._base, self._loaded, self._config = base.checkpoint, loaded, draft.config
         stored = (recipe.dtype for recipe in draft.recipes.values() if recipe.updates)
         self._dtype = min(stored, key=lambda dtype: dtype.bits)
         self._class = self._model_class(trust_remote_code)
@@ -115,9 +118,9 @@ class Verifier:
         if vocabulary and vocabulary != _vocabulary(model):
             model.resize_token_embeddings(vocabulary, mean_resizing=False)
         bare = _logits(model, inputs)
-        for each in self._given[:-1]:
+        for each in self._loaded[:-1]:
             model = _fold(_wrap(model, each), main_dtype(self._base.tensors))
-        model = _wrap(model, self._given[-1])
+        model = _wrap(model, self._loaded[-1])
 
         layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         reached = set()
@@ -153,7 +156,7 @@ class Verifier:
             named = [key for key in automatic if str(remote[key]).endswith(f".{name}")]
             return getattr(transformers, (named or automatic)[0])
         name = name or architecture.class_for_task(
-            self._config, self._given[-1].adapter.config.task_type
+            self._config, self._loaded[-1].adapter.config.task_type
         )
         if (
             name
@@ -184,13 +187,13 @@ def _as_unavailable() -> Iterator[None]:
         ) from error
 
 
-def _wrap(model: Any, given: Given) -> Any:
+def _wrap(model: Any, loaded: LoadedAdapter) -> Any:
     """Base + adapter, as PEFT loads it. It gets the repaired names, since it would skip others."""
     import peft
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "adapter")
-        plan = adapter_files.plan_copy(given.adapter, base_is_final=True)
+        plan = adapter_files.plan_copy(loaded.adapter, base_is_final=True)
         executor.write(plan, folder)
         return peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu").eval()
 

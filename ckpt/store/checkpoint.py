@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from ckpt.errors import CkptError, damaged
-from ckpt.formats import filenames, hub, jsonfile, shard_folders, weights
+from ckpt.formats import filenames, hub, jsonfile, weights
 from ckpt.formats.jsonfile import Json
-from ckpt.formats.shards import Shards
+from ckpt.formats.ranks import shard_folders
+from ckpt.formats.ranks.shards import Shards
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.store import manifest
 from ckpt.store.history import History

@@ -8,7 +8,7 @@ import transformers
 import ckpt
 import ckpt_trainer
 from ckpt.formats import quantized, values, weights
-from ckpt_trainer import tensors
+from ckpt_trainer.strategies import tensors
 from fixtures import tiny, training
 from tests.helpers import assert_computes, codes, load_adapter, refused
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ckpt_trainer import config_file
+from ckpt_trainer.config import config_file
 from tests.helpers import refused
 
 MINIMAL = "model_name_or_path: org/模型\ntrain_file: 数据.jsonl\noutput_dir: 2026-01-05\n"

@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from ckpt_trainer import loss as chunked
 from ckpt_trainer.data.batches import Batch
-from ckpt_trainer.loss import Loss
+from ckpt_trainer.strategies import loss as chunked
+from ckpt_trainer.strategies.loss import Loss
 from fixtures import memory, tiny
 
 CPU = torch.device("cpu")

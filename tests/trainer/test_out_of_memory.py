@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from ckpt_trainer.passes import Passes
-from ckpt_trainer.replicated import Replicated
+from ckpt_trainer.step.micro_batches import MicroBatchRunner
+from ckpt_trainer.strategies.replicated import Replicated
 from fixtures import elastic, memory, tiny, training
 from fixtures.processes import on_ranks
 from tests.helpers import refused
@@ -85,7 +85,7 @@ def test_a_sample_that_cannot_fit_is_named_before_step_1_with_a_command_that_wor
     "changes", [{}, {"fp16": True}, {"lora": None, "bf16": True}, DYNAMIC_ROPE]
 )
 def test_the_trial_changes_nothing(changes, train):
-    with mock.patch.object(Passes, "try_longest"):
+    with mock.patch.object(MicroBatchRunner, "try_longest"):
         untried = train("untried", max_steps=3, **changes)
     tried = train("tried", max_steps=3, **changes)
     assert training.everything_in(tried.checkpoint) == training.everything_in(untried.checkpoint)

@@ -15,7 +15,7 @@ import yaml
 
 import ckpt
 import ckpt_trainer
-from ckpt.formats.training_state import KINDS, SavedState
+from ckpt.formats.ranks.training_state import KINDS, SavedState
 from fixtures import tiny
 from fixtures.training import everything_in, losses
 

@@ -10,8 +10,8 @@ import torch
 import ckpt
 import ckpt_trainer
 from ckpt.store import retention
-from ckpt_trainer import rng
-from ckpt_trainer.passes import Passes
+from ckpt_trainer.step import rng
+from ckpt_trainer.step.micro_batches import MicroBatchRunner
 from fixtures import crashes, tiny, training
 from fixtures.training import everything_in, losses
 from tests.helpers import codes, contents, refused
@@ -76,13 +76,13 @@ def test_every_generator_comes_back():
 
 @pytest.fixture
 def seen(monkeypatch):
-    numbers, real = [], Passes.train
+    numbers, real = [], MicroBatchRunner.train
 
     def train(passes, data, of_step, weight):
         numbers.extend(of_step if weight else ())  # the trial of the longest batch has none
         return real(passes, data, of_step, weight)
 
-    monkeypatch.setattr(Passes, "train", train)
+    monkeypatch.setattr(MicroBatchRunner, "train", train)
     return numbers
 
 

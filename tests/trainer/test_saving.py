@@ -12,7 +12,7 @@ import ckpt_trainer
 from ckpt.checks import integrity
 from ckpt.store import disk
 from ckpt.store.checkpoint import Checkpoint
-from ckpt_trainer.saver import Saver
+from ckpt_trainer.saving.saver import Saver
 from fixtures import tiny, training
 from fixtures.training import everything_in
 from tests.helpers import codes, load_adapter, refused

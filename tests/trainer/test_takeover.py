@@ -10,9 +10,9 @@ import transformers
 
 import ckpt
 import ckpt_trainer
-from ckpt.formats import shard_folders
+from ckpt.formats.ranks import shard_folders
 from ckpt_trainer import CheckpointCallback, newest_checkpoint
-from ckpt_trainer.ranks import Ranks
+from ckpt_trainer.distributed.ranks import Ranks
 from fixtures import elastic, sharded, tiny
 from fixtures.processes import on_ranks
 from tests.helpers import codes, contents, refused

@@ -16,7 +16,7 @@ import yaml
 
 import ckpt
 import ckpt_trainer
-from ckpt_trainer import config_file, deepspeed_config
+from ckpt_trainer.config import config_file, deepspeed_config
 from fixtures import elastic, processes, tiny, training, zero_runs
 from fixtures.processes import on_ranks
 from fixtures.training import everything_in, losses

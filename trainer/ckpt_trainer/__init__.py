@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ckpt_trainer.api import resume, train
-from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Event, TrainResult
 
 if TYPE_CHECKING:
-    from ckpt_trainer.callback import CheckpointCallback, newest_checkpoint
-    from ckpt_trainer.estimating import Estimate, estimate
+    from ckpt_trainer.hf_trainer.callback import CheckpointCallback, newest_checkpoint
+    from ckpt_trainer.memory.estimating import Estimate, estimate
 
 __all__ = [
     "CheckpointCallback",
@@ -28,10 +28,10 @@ __all__ = [
 
 # These import torch and transformers, which the process that only launches the ranks is spared.
 _HOMES = {
-    "CheckpointCallback": "callback",
-    "newest_checkpoint": "callback",
-    "Estimate": "estimating",
-    "estimate": "estimating",
+    "CheckpointCallback": "hf_trainer.callback",
+    "newest_checkpoint": "hf_trainer.callback",
+    "Estimate": "memory.estimating",
+    "estimate": "memory.estimating",
 }
 
 if not TYPE_CHECKING:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ckpt import wording
+from ckpt.checks.guard import Guard
 from ckpt.errors import CkptError, plain_errors
 from ckpt.formats import filenames
-from ckpt.ops.guard import Guard
 from ckpt.store import locate, runs, trainers
 from ckpt.store.locate import PathLike
-from ckpt_trainer import config_file, launch, takeover
-from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.config import config_file
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.distributed import launch
+from ckpt_trainer.hf_trainer import takeover
 from ckpt_trainer.job import Job, OnEvent, TrainResult
 
 

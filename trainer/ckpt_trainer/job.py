@@ -6,8 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ckpt_trainer.config import TrainConfig
-from ckpt_trainer.takeover import Takeover
+from ckpt.store import locate
+from ckpt.store.checkpoint import Checkpoint
+from ckpt_trainer.config.settings import TrainConfig
+
+
+@dataclass(frozen=True)
+class Takeover:
+    folder: str
+    step: int
+    step_samples: int | None  # over all of its ranks
+    notes: tuple[str, ...]
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return locate.checkpoint(self.folder, "resume-train", prefer_adapter=True)
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,18 @@ from ckpt import wording
 from ckpt.engine import devices
 from ckpt.errors import CkptError
 from ckpt.store.manifest import Training
-from ckpt_trainer import schedule, signals
-from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data import order
 from ckpt_trainer.data.store import Dataset
+from ckpt_trainer.distributed import signals
+from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.job import Event, OnEvent
-from ckpt_trainer.metrics import MetricsLog
-from ckpt_trainer.passes import Passes
-from ckpt_trainer.ranks import Ranks
-from ckpt_trainer.saver import Saver
-from ckpt_trainer.schedule import Progress
-from ckpt_trainer.strategy import Strategy
+from ckpt_trainer.saving.metrics import MetricsLog
+from ckpt_trainer.saving.saver import Saver
+from ckpt_trainer.step import schedule
+from ckpt_trainer.step.micro_batches import MicroBatchRunner
+from ckpt_trainer.step.schedule import Progress
+from ckpt_trainer.strategies.strategy import Strategy
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Loop:
     config: TrainConfig
     ranks: Ranks
     strategy: Strategy
-    passes: Passes
+    micro_batches: MicroBatchRunner
     progress: Progress
     data: Dataset
     eval_data: Dataset | None
@@ -88,8 +89,8 @@ class Loop:
         ]
         # Every target token of the step weighs the same, whichever rank or pass it falls to.
         tokens, targets = self.data.measure(numbers)
-        splits = self.passes.splits
-        (loss,) = self.ranks.sum(self.passes.train(self.data, numbers, 1 / targets))
+        splits = self.micro_batches.splits
+        (loss,) = self.ranks.sum(self.micro_batches.train(self.data, numbers, 1 / targets))
         self.saver.release_state()
         norm = self.strategy.update(learning_rate) if math.isfinite(loss) else math.nan
         # Under fp16 the gradient overflows now and then by design, and that update is skipped.
@@ -105,7 +106,7 @@ class Loop:
             "learning_rate": learning_rate,
             "epoch": progress.samples / self.data.size,
             "tokens_per_second": tokens / (time.perf_counter() - started),
-            **self._memory_metrics(self.passes.splits - splits),
+            **self._memory_metrics(self.micro_batches.splits - splits),
         }
 
     def _memory_metrics(self, splits: int) -> dict[str, float]:
@@ -120,7 +121,7 @@ class Loop:
         return metrics | {f"peak_memory_bytes/{rank}": peak for rank, peak in enumerate(all_peaks)}
 
     def _evaluate(self, data: Dataset) -> None:
-        (summed,) = self.ranks.sum(self.passes.evaluate(data))
+        (summed,) = self.ranks.sum(self.micro_batches.evaluate(data))
         loss = summed / data.targets
         if not math.isfinite(loss):
             raise self._diverged("evaluation loss")

@@ -16,39 +16,32 @@ import torch
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames
-from ckpt.formats.training_state import KINDS, SavedState
-from ckpt.lora import architecture
+from ckpt.formats.ranks.training_state import KINDS, SavedState
+from ckpt.model import architecture
 from ckpt.store import atomic, disk, locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Training
-from ckpt_trainer import (
-    config_file,
-    foreign_state,
-    heap,
-    loadable,
-    model,
-    origin,
-    out_of_memory,
-    ranks,
-    rng,
-    run_folder,
-    schedule,
-    tensors,
-    zero,
-)
-from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.config import config_file
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.distributed import ranks
+from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.failures import BatchTooLarge
-from ckpt_trainer.inputs import Inputs, prepare
+from ckpt_trainer.hf_trainer import foreign_state
 from ckpt_trainer.job import Event, Job, Note, OnEvent, TrainResult
-from ckpt_trainer.loadable import Loadable
 from ckpt_trainer.loop import Loop
-from ckpt_trainer.metrics import MetricsLog
-from ckpt_trainer.passes import Passes
-from ckpt_trainer.ranks import Ranks
-from ckpt_trainer.replicated import Replicated
-from ckpt_trainer.saver import Saver
-from ckpt_trainer.schedule import Progress
-from ckpt_trainer.strategy import Strategy
+from ckpt_trainer.memory import out_of_memory
+from ckpt_trainer.saving import exporter
+from ckpt_trainer.saving.exporter import WeightExporter
+from ckpt_trainer.saving.metrics import MetricsLog
+from ckpt_trainer.saving.saver import Saver
+from ckpt_trainer.setup import model, origin, run_folder
+from ckpt_trainer.setup.inputs import Inputs, prepare
+from ckpt_trainer.step import heap, rng, schedule
+from ckpt_trainer.step.micro_batches import MicroBatchRunner
+from ckpt_trainer.step.schedule import Progress
+from ckpt_trainer.strategies import tensors, zero
+from ckpt_trainer.strategies.replicated import Replicated
+from ckpt_trainer.strategies.strategy import Strategy
 
 
 def run(job: Job, on_event: OnEvent) -> TrainResult:
@@ -58,16 +51,16 @@ def run(job: Job, on_event: OnEvent) -> TrainResult:
 
 
 def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
-    emit = on_event if group.is_first else lambda _: None
+    emit = on_event if group.is_rank0 else lambda _: None
 
     def note(text: str) -> None:
         emit(Event("note", text))
 
     with contextlib.ExitStack() as stack:
-        group.on_first(lambda: stack.enter_context(run_folder.claimed(job)))
+        group.run_on_rank0(lambda: stack.enter_context(run_folder.claimed(job)))
         folder = Path(job.config.output_dir)
         _check_shared(folder, group)
-        chosen = group.on_first(
+        chosen = group.run_on_rank0(
             lambda: (found := run_folder.choose_checkpoint(job, note)) and found.folder
         )
         checkpoint = Checkpoint.at(chosen) if chosen else None
@@ -85,7 +78,7 @@ def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
                 job.config, Progress.of(job.config, 1, 0, saved), checkpoint.folder, None
             )
 
-        inputs = group.on_first(lambda: prepare(job, checkpoint, group.size, note))
+        inputs = group.run_on_rank0(lambda: prepare(job, checkpoint, group.size, note))
         stack.enter_context(_repeatable(inputs.config, saved, group))
         loop = _set_up(job, inputs, checkpoint, group, stack, emit, note)
         loop.run()
@@ -107,26 +100,32 @@ def _set_up(
     if job.takeover:
         progress.skip_to(job.takeover.step)
     learning_rate = schedule.learning_rate(config, progress)  # a wrong option fails early
-    source = group.on_all(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
+    source = group.run_on_all_ranks(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
     with architecture.quiet():
         strategy = _strategy(job, inputs, source, group)
         if taken := job.takeover:
-            group.on_all(lambda: foreign_state.adopt_config(strategy.model, taken.checkpoint))
-        files = group.on_all(lambda: Loadable(strategy, config, source, inputs.origin))
+            group.run_on_all_ranks(
+                lambda: foreign_state.adopt_config(strategy.model, taken.checkpoint)
+            )
+        files = group.run_on_all_ranks(
+            lambda: WeightExporter(strategy, config, source, inputs.origin)
+        )
         if not strategy.loss.is_chunked:
             note("The model's head is more than a matrix product, so its logits are held whole.")
     rng.seed(config.seed, group.rank, progress.step)
     if group.device.type == "cpu":
         stack.enter_context(heap.retained())
-    passes = Passes(config, group, strategy, inputs.pad_id, note)
+    micro_batches = MicroBatchRunner(config, group, strategy, inputs.pad_id, note)
     try:
-        passes.try_longest(inputs.data)
+        micro_batches.try_longest(inputs.data)
     except BatchTooLarge:
         if not (job.takeover or checkpoint):
             _keep_config(config)  # for the resume-train command that the report gives
         raise
     if checkpoint and saved:
-        group.on_all(lambda: _restore(strategy, files, checkpoint, saved, job.weights_only, group))
+        group.run_on_all_ranks(
+            lambda: _restore(strategy, files, checkpoint, saved, job.weights_only, group)
+        )
         how = " with a new optimizer" if job.weights_only else ""
         note(f"Resuming from {checkpoint.name}{how}, at sample {saved.samples:,}.")
         if saved.world_size != group.size:
@@ -135,7 +134,7 @@ def _set_up(
     if job.takeover:
         theirs, rate = job.takeover.checkpoint, learning_rate(progress.samples)
         note(f"Taking over {theirs.name} at step {progress.step:,}.")
-        for text in group.on_all(
+        for text in group.run_on_all_ranks(
             lambda: foreign_state.load(strategy, theirs, rate, job.weights_only)
         ):
             note(text)
@@ -154,7 +153,7 @@ def _set_up(
         config=config,
         ranks=group,
         strategy=strategy,
-        passes=passes,
+        micro_batches=micro_batches,
         progress=progress,
         data=inputs.data,
         eval_data=inputs.eval_data,
@@ -166,7 +165,7 @@ def _set_up(
     )
     if job.takeover:
         loop.save_now()  # before the config is there: a run without a checkpoint starts at step 1
-    group.on_first(lambda: _begin(loop, stack, note))
+    group.run_on_rank0(lambda: _begin(loop, stack, note))
     return loop
 
 
@@ -184,10 +183,10 @@ def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
         return trainable
 
     if not config.stage:
-        return Replicated(group.on_all(build), config, group)
+        return Replicated(group.run_on_all_ranks(build), config, group)
     zero.start(group)
-    built = group.on_all(build)
-    exact = group.on_all(lambda: model.exact_weights(built, config, source))
+    built = group.run_on_all_ranks(build)
+    exact = group.run_on_all_ranks(lambda: model.exact_weights(built, config, source))
     return zero.Zero(built, config, group, inputs.deepspeed, exact)
 
 
@@ -211,7 +210,7 @@ def _keep_config(config: TrainConfig) -> None:
 
 def _restore(
     strategy: Strategy,
-    files: Loadable,
+    files: WeightExporter,
     checkpoint: Checkpoint,
     saved: Training,
     weights_only: bool,
@@ -222,7 +221,7 @@ def _restore(
         return
     state = SavedState(checkpoint.folder)
     if differing := sorted(strategy.shapes.items() ^ state.shapes.items()):
-        raise loadable.other_parameters(checkpoint, differing[0][0])
+        raise exporter.other_parameters(checkpoint, differing[0][0])
     for kind in KINDS:
         strategy.load(kind, {name: state.whole(kind, name) for name in strategy.shapes})
     strategy.restore_scalars(state.optimizer)
@@ -272,8 +271,8 @@ def _result(
 def _check_shared(folder: Path, group: Ranks) -> None:
     if group.size == 1:
         return
-    probe = folder / group.on_first(lambda: f".probe.ckpt-{secrets.token_hex(8)}")
-    group.on_first(probe.touch)
+    probe = folder / group.run_on_rank0(lambda: f".probe.ckpt-{secrets.token_hex(8)}")
+    group.run_on_rank0(probe.touch)
 
     def look() -> None:
         if not probe.exists():
@@ -282,7 +281,7 @@ def _check_shared(folder: Path, group: Ranks) -> None:
                 "rank-failed", message, "Put output_dir on a file system that all nodes share."
             )
 
-    group.on_all(look)
+    group.run_on_all_ranks(look)
 
 
 @contextlib.contextmanager

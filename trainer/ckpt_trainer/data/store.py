@@ -20,7 +20,7 @@ from ckpt.formats.jsonfile import Json
 from ckpt.store import atomic, disk, manifest
 from ckpt.store.atomic import Staging
 from ckpt.store.checkpoint import Checkpoint
-from ckpt_trainer.config import TrainConfig
+from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data import rows, samples
 from ckpt_trainer.data.encoding import TARGET, Encoder, Rendered, Tokens
 from ckpt_trainer.data.samples import BadSample

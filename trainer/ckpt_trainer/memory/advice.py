@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt.errors import CkptError
-from ckpt_trainer.config import TrainConfig
-from ckpt_trainer.memory.sizer import Sizer
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.memory.estimator import MemoryEstimator
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,23 @@ class _Change:
 
 
 def suggest(
-    sizer: Sizer, config: TrainConfig, room_bytes: int, *, may_switch_to_lora: bool = True
+    estimator: MemoryEstimator,
+    config: TrainConfig,
+    room_bytes: int,
+    *,
+    may_switch_to_lora: bool = True,
 ) -> list[Suggestion]:
     """One that keeps what is trained, and if that is costly or impossible, one with a LoRA."""
-    changes = list(_changes(sizer, config))
-    found = [_cheapest(sizer, config, [], changes, room_bytes)]
+    changes = list(_changes(estimator, config))
+    found = [_cheapest(estimator, config, [], changes, room_bytes)]
     is_costly = found[0] is None or any("offload" in each for each in found[0].overrides)
     if may_switch_to_lora and is_costly and not config.is_lora:
         lora = _Change({"lora": {}}, "only a LoRA is trained")
-        found.append(_cheapest(sizer, config, [lora], changes, room_bytes))
+        found.append(_cheapest(estimator, config, [lora], changes, room_bytes))
     return [each for each in found if each]
 
 
-def _changes(sizer: Sizer, config: TrainConfig) -> Iterator[_Change]:
+def _changes(estimator: MemoryEstimator, config: TrainConfig) -> Iterator[_Change]:
     """From the cheapest to the dearest. Of two that set one key, the later counts."""
     batch, passes = config.per_device_train_batch_size, config.gradient_accumulation_steps
     if config.attn_implementation == "eager":
@@ -49,26 +53,30 @@ def _changes(sizer: Sizer, config: TrainConfig) -> Iterator[_Change]:
         yield _Change(settings, "the same steps in more passes")
     if config.bytes_per_value == 4:
         yield _Change({"bf16": True}, "16-bit arithmetic")
-    if config.stage < 2 and sizer.ranks > 1:
+    if config.stage < 2 and estimator.ranks > 1:
         yield _Change({"zero_stage": 2}, "")
     if not config.gradient_checkpointing:
         yield _Change({"gradient_checkpointing": True}, "a second forward pass in each step")
-    if config.stage < 3 and sizer.ranks > 1:
+    if config.stage < 3 and estimator.ranks > 1:
         yield _Change({"zero_stage": 3}, "weights are gathered for each pass")
     if config.offloaded == "none" and not config.use_cpu:
-        stage = 3 if sizer.ranks > 1 else max(2, config.stage)
+        stage = 3 if estimator.ranks > 1 else max(2, config.stage)
         yield _Change({"zero_stage": stage, "offload": "optimizer"}, "the CPU takes the steps")
     if config.offloaded != "all" and not config.use_cpu:
         yield _Change(
             {"zero_stage": 3, "offload": "all"}, "weights come from the host for each pass"
         )
     for part in (2, 4, 8):
-        if (length := sizer.length(config) // part) >= 128:
+        if (length := estimator.length(config) // part) >= 128:
             yield _Change({"max_length": length}, "longer samples lose their ends")
 
 
 def _cheapest(
-    sizer: Sizer, config: TrainConfig, needed: list[_Change], changes: list[_Change], room: int
+    estimator: MemoryEstimator,
+    config: TrainConfig,
+    needed: list[_Change],
+    changes: list[_Change],
+    room: int,
 ) -> Suggestion | None:
     """Add changes until it fits, then take back those that it fits without."""
 
@@ -76,7 +84,8 @@ def _cheapest(
         try:
             changed = replace(config, **_settings([*needed, *chosen]))
             return all(  # the first needs no trace
-                sizer.on_device(changed, with_passes=each).total <= room for each in (False, True)
+                estimator.on_device(changed, with_passes=each).total <= room
+                for each in (False, True)
             )
         except (CkptError, RuntimeError):  # this model, or the user's JSON, does not allow it
             return False
@@ -96,8 +105,8 @@ def _cheapest(
             for key, value in settings.items()
             if value != getattr(config, key)
         ),
-        gpu_bytes=sizer.on_device(changed).total,
-        host_bytes=sizer.on_host(changed).total,
+        gpu_bytes=estimator.on_device(changed).total,
+        host_bytes=estimator.on_host(changed).total,
         costs=tuple(each.cost for each in (*needed, *chosen) if each.cost),
     )
 

@@ -25,7 +25,7 @@ class MemorySplit:
 
 
 @dataclass(frozen=True)
-class Census:
+class ParameterCounts:
     """In elements, except where the name says bytes."""
 
     parameters: int

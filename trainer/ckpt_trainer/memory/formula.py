@@ -8,9 +8,9 @@ from pathlib import Path
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
-from ckpt.store import modelconfig
-from ckpt_trainer.config import TrainConfig
-from ckpt_trainer.memory.footprint import Census, Footprint, MemorySplit, highest
+from ckpt.model import modelconfig
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
 
 # What models call each of a layer's matrices.
 _NAMES = {
@@ -57,7 +57,7 @@ class Formula:
         self._gates = 2 if activation in ("silu", "swiglu") or "ffn_hidden_size" in settings else 1
         self._is_tied = modelconfig.lookup(settings, "tie_word_embeddings") is not False
 
-    def census(self, config: TrainConfig) -> Census:
+    def counts(self, config: TrainConfig) -> ParameterCounts:
         shapes, embedding = self._matrices(), self._vocabulary * self._hidden
         attention, mlp = (
             sum(shapes[name][0] * shapes[name][1] for name in names)
@@ -65,13 +65,15 @@ class Formula:
         )
         base = self._layers * (attention + self._experts * mlp) + embedding * (2 - self._is_tied)
         if not config.is_lora:
-            return Census(base, base, embedding, embedding, 0)
+            return ParameterCounts(base, base, embedding, embedding, 0)
         rank, adapted = self._lora(config)
         trained = self._layers * rank * sum(map(sum, adapted))
         largest = rank * max(map(max, adapted))
-        return Census(base + trained, trained, embedding, largest, base * config.bytes_per_value)
+        return ParameterCounts(
+            base + trained, trained, embedding, largest, base * config.bytes_per_value
+        )
 
-    def footprint(self, config: TrainConfig, length: int, census: Census) -> Footprint:
+    def footprint(self, config: TrainConfig, length: int, counts: ParameterCounts) -> Footprint:
         width, tokens = config.bytes_per_value, config.per_device_train_batch_size * length
         # What a layer keeps for each token: its two norms' inputs in fp32, attention's inputs and
         # output, and the MLP's values before and after its activation.
@@ -87,12 +89,12 @@ class Formula:
         if config.gradient_checkpointing:
             kept = self._layers * width * self._hidden + layer
         gradient_width = width if config.stage else 4
-        gradients = census.trained * gradient_width
+        gradients = counts.trained * gradient_width
         # Nothing shows that its head is a plain product: so log-probabilities and two gradients.
         forward = MemorySplit(
             activations=tokens * kept,
             logits=12 * tokens * self._vocabulary,
-            buffers=census.trained * width * (width < gradient_width),
+            buffers=counts.trained * width * (width < gradient_width),
         )
         earlier = MemorySplit(gradients=gradients * (config.gradient_accumulation_steps > 1))
         end = MemorySplit(gradients=gradients, activations=tokens * layer)

@@ -5,39 +5,39 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpt.formats.jsonfile import Json
-from ckpt_trainer.config import TrainConfig
-from ckpt_trainer.memory.footprint import Census, Footprint, MemorySplit, highest
-from ckpt_trainer.replicated import BUCKET_ELEMENTS
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
+from ckpt_trainer.strategies.replicated import BUCKET_ELEMENTS
 
 _STATE_BYTES = 12  # for each trained parameter: its master weight and two moments, in fp32
 _BILLION = 10**9  # DeepSpeed's default for both of the limits below
 
 
 def on_device(
-    config: TrainConfig, ranks: int, census: Census, passes: Footprint, deepspeed: Json
+    config: TrainConfig, ranks: int, counts: ParameterCounts, passes: Footprint, deepspeed: Json
 ) -> MemorySplit:
     if config.stage:
-        return _under_zero(config, ranks, census, passes, deepspeed["zero_optimization"])
-    trained = census.trained
-    bucket = min(trained, BUCKET_ELEMENTS + census.largest_trained) * (ranks > 1)
+        return _under_zero(config, ranks, counts, passes, deepspeed["zero_optimization"])
+    trained = counts.trained
+    bucket = min(trained, BUCKET_ELEMENTS + counts.largest_trained) * (ranks > 1)
     update = MemorySplit(gradients=4 * trained, buffers=4 * bucket)
-    lasting = MemorySplit(weights=census.frozen_bytes + 4 * trained, optimizer=8 * trained)
+    lasting = MemorySplit(weights=counts.frozen_bytes + 4 * trained, optimizer=8 * trained)
     return lasting + highest([passes.peak, update])
 
 
 def _under_zero(
-    config: TrainConfig, ranks: int, census: Census, passes: Footprint, zero: Json
+    config: TrainConfig, ranks: int, counts: ParameterCounts, passes: Footprint, zero: Json
 ) -> MemorySplit:
-    width, share = config.bytes_per_value, -(-census.trained // ranks)
+    width, share = config.bytes_per_value, -(-counts.trained // ranks)
     keeps_state = config.offloaded == "none"
-    weights = census.frozen_bytes + width * census.trained
+    weights = counts.frozen_bytes + width * counts.trained
     # A gradient is whole until its bucket has been reduced.
     buckets = int(zero["reduce_bucket_size"]) * (2 if zero.get("overlap_comm") else 1)
-    in_flight, stepped = buckets + census.largest_trained, share
+    in_flight, stepped = buckets + counts.largest_trained, share
     if config.stage == 3:
         weights = 0 if config.offloaded == "all" else -(-weights // ranks)
-        gathered = int(zero.get("stage3_max_live_parameters", _BILLION)) + census.largest
-        in_flight += min(census.parameters, gathered)
+        gathered = int(zero.get("stage3_max_live_parameters", _BILLION)) + counts.largest
+        in_flight += min(counts.parameters, gathered)
         stepped = min(share, int(zero.get("sub_group_size", _BILLION)))
     # Stage 1 has whole gradients, as the trace does. The others keep their share.
     own = MemorySplit(gradients=width * share * keeps_state)
@@ -46,17 +46,17 @@ def _under_zero(
     # The optimizer takes its gradients in fp32.
     update = replace(own, buffers=4 * stepped * keeps_state)
     if config.stage == 1:
-        update += MemorySplit(gradients=width * census.trained)
+        update += MemorySplit(gradients=width * counts.trained)
     lasting = MemorySplit(weights=weights, optimizer=_STATE_BYTES * share * keeps_state)
     return lasting + highest([backward, update])
 
 
-def on_host(config: TrainConfig, ranks: int, census: Census) -> MemorySplit:
+def on_host(config: TrainConfig, ranks: int, counts: ParameterCounts) -> MemorySplit:
     """Over all ranks: while they load the model, or while they train."""
-    width, trained = config.bytes_per_value, census.trained
-    weights = census.frozen_bytes + trained * (width if config.stage else 4)
+    width, trained = config.bytes_per_value, counts.trained
+    weights = counts.frozen_bytes + trained * (width if config.stage else 4)
     loading = MemorySplit(
-        weights=ranks * (width * census.largest if config.stage == 3 else weights)
+        weights=ranks * (width * counts.largest if config.stage == 3 else weights)
     )
     if config.offloaded == "none":
         return highest([loading, MemorySplit(buffers=_STATE_BYTES * trained)])  # a save's copy
@@ -68,5 +68,5 @@ def on_host(config: TrainConfig, ranks: int, census: Census) -> MemorySplit:
     return highest([loading, training])
 
 
-def checkpoint_bytes(config: TrainConfig, census: Census) -> int:
-    return census.trained * (_STATE_BYTES + (4 if config.is_lora else config.bytes_per_value))
+def checkpoint_bytes(config: TrainConfig, counts: ParameterCounts) -> int:
+    return counts.trained * (_STATE_BYTES + (4 if config.is_lora else config.bytes_per_value))

@@ -14,13 +14,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from ckpt.formats.jsonfile import Json
-from ckpt.lora import architecture
-from ckpt_trainer import model, strategy
-from ckpt_trainer.config import TrainConfig
+from ckpt.model import architecture
+from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.batches import Batch
-from ckpt_trainer.loss import Loss
-from ckpt_trainer.memory.footprint import Census, Footprint, MemorySplit, highest
+from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
 from ckpt_trainer.memory.recorder import Allocation, Recorder
+from ckpt_trainer.setup import model
+from ckpt_trainer.strategies import strategy
+from ckpt_trainer.strategies.loss import Loss
 
 _CPU = torch.device("cpu")
 Phases = list[tuple[MemorySplit, MemorySplit]]  # the peak of each, with and without gradients
@@ -34,10 +35,10 @@ class Traced:
         if settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise LookupError("it has code of its own, which was not run")
 
-    def census(self, config: TrainConfig) -> Census:
-        return _census(self._build(config, None))
+    def counts(self, config: TrainConfig) -> ParameterCounts:
+        return _count_parameters(self._build(config, None))
 
-    def footprint(self, config: TrainConfig, length: int, census: Census) -> Footprint:
+    def footprint(self, config: TrainConfig, length: int, counts: ParameterCounts) -> Footprint:
         """A deep model is traced at two small depths, since each further layer adds the same."""
         with architecture.quiet():
             described = model.read_config(self._folder, config, False)[0].get_text_config()
@@ -48,10 +49,10 @@ class Traced:
         if depth > 2 * low + period:
             models = [self._build(config, each) for each in (low, low + period)]
             times = (depth - low) / period
-            few, more = (_census(each) for each in models)
+            few, more = (_count_parameters(each) for each in models)
             if all(
                 abs(a + times * (b - a) - whole) <= whole / 1000
-                for a, b, whole in zip(astuple(few), astuple(more), astuple(census), strict=True)
+                for a, b, whole in zip(astuple(few), astuple(more), astuple(counts), strict=True)
             ):  # or its layers are not alike
                 first, second = (_trace(each, config, length) for each in models)
                 phases = _extended(first, second, times)
@@ -76,11 +77,13 @@ class Traced:
                 return model.make_trainable(built, config, Path(config.continue_from or ""))
 
 
-def _census(built: Any) -> Census:
+def _count_parameters(built: Any) -> ParameterCounts:
     sizes = [parameter.numel() for parameter in built.parameters()]
     trained = [parameter.numel() for parameter in built.parameters() if parameter.requires_grad]
     frozen = (each for each in (*built.parameters(), *built.buffers()) if not each.requires_grad)
-    return Census(sum(sizes), sum(trained), max(sizes), max(trained), sum(t.nbytes for t in frozen))
+    return ParameterCounts(
+        sum(sizes), sum(trained), max(sizes), max(trained), sum(t.nbytes for t in frozen)
+    )
 
 
 def _period(kinds: list[str]) -> int:

@@ -1,0 +1,1 @@
+"""What an adapter is, and where each of its tensors belongs in a base."""

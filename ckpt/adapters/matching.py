@@ -1,0 +1,93 @@
+"""Finding the reading of a base under which every adapter tensor has a place."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+
+from ckpt import wording
+from ckpt.adapters import heads
+from ckpt.adapters.adapter import Adapter
+from ckpt.errors import CkptError
+from ckpt.model import architecture, modelconfig, parameter_map
+from ckpt.model.draft import Draft
+from ckpt.model.parameter_map import ParameterMap
+
+
+def match(draft: Draft, adapter: Adapter) -> ParameterMap:
+    nearest: tuple[list[str], ParameterMap] | None = None
+    for candidate in _readings(draft, adapter):
+        unplaced = _unplaced(candidate, adapter)
+        if not unplaced:
+            return candidate
+        if nearest is None or len(unplaced) < len(nearest[0]):
+            nearest = unplaced, candidate
+    assert nearest is not None
+    raise _unmatched(draft, adapter, *nearest)
+
+
+def _readings(draft: Draft, adapter: Adapter) -> Iterator[ParameterMap]:
+    shapes, config = draft.shapes(), draft.config
+    shares_storage = len({recipe.source for recipe in draft.recipes.values()}) < len(shapes)
+    if not shares_storage and (quick := parameter_map.plain(config, shapes, adapter.targets)):
+        yield quick
+    if "model_type" in config:
+        trained_as = adapter.config.model_class or architecture.class_for_task(
+            config, adapter.config.task_type
+        )
+        classes = [modelconfig.architecture(config), trained_as]
+        if heads.saved_head(adapter):
+            classes.reverse()
+        classes += [
+            architecture.class_for_task(config, t) for t in ("CAUSAL_LM", "FEATURE_EXTRACTION")
+        ]
+        for name in dict.fromkeys(classes):
+            if name and (described := architecture.describe(name, config, shapes)):
+                yield described
+    yield from parameter_map.from_files(config, shapes, adapter.targets)
+
+
+def _unplaced(candidate: ParameterMap, adapter: Adapter) -> list[str]:
+    brought = {saved.target for saved in adapter.saved if saved.side_file is None}
+    # A model that transformers lacks cannot tell us its head's name, so the adapter's stands.
+    new_head = {saved.target for saved in heads.saved_head(adapter)}
+
+    def has_place(name: str) -> bool:
+        stored_as = candidate.find(name)
+        if stored_as is None:
+            return candidate.model_class is None and name in new_head
+        return candidate.is_present(stored_as) or name in brought
+
+    return [name for name in dict.fromkeys(adapter.targets) if not has_place(name)]
+
+
+def _unmatched(
+    draft: Draft, adapter: Adapter, names: list[str], nearest: ParameterMap
+) -> CkptError:
+    side_files = {s.target: s.side_file for s in adapter.saved if s.side_file}
+    if all(name in side_files for name in names):
+        return CkptError(
+            "side-weights",
+            f"{side_files[names[0]]} holds trained weights that {draft.name} has no place for: "
+            f"{wording.some(names)}. A merged model would lack them.",
+            "If the model does not need them, move that file out of the folder, or add "
+            "--allow side-weights to leave side files out.",
+        )
+    present = [
+        name
+        for name, stored_as in nearest.stored_parameters.items()
+        if nearest.is_present(stored_as)
+    ]
+    similar = difflib.get_close_matches(names[0], present[:5000], n=1, cutoff=0.3)
+    hint = f" The nearest name in the base is {similar[0]}." if similar else ""
+    return CkptError(
+        "adapter-unmatched",
+        f"{draft.name} has no place for {len(names):,} of the "
+        f"{wording.count(len(set(adapter.targets)), 'tensor')} that {adapter.name} changes: "
+        f"{wording.some(names, 2)}.{hint}",
+        f"Give the model that it was trained on with --base{trained_on(adapter)}.",
+    )
+
+
+def trained_on(adapter: Adapter) -> str:
+    return f" (its config names {adapter.config.base})" if adapter.config.base else ""

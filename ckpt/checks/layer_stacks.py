@@ -1,0 +1,40 @@
+"""Holes in a stack of numbered layers, judged from names alone."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+_NUMBERED = re.compile(r"(.+?)\.([0-9]{1,6})\.(.+)")
+
+
+def stacks(names: Iterable[str]) -> dict[str, dict[int, set[str]]]:
+    """For each stack such as `model.layers`, what each of its layers holds."""
+    found: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in names:
+        if match := _NUMBERED.fullmatch(name):
+            found[match[1]][int(match[2])].add(match[3])
+    return found
+
+
+def missing_from_one_layer(names: Iterable[str]) -> list[str]:
+    """Names that a single layer lacks while it has their siblings and nothing else instead.
+
+    Hybrid models differ from layer to layer, but by whole blocks, or in many layers at once.
+    """
+    missing_layers = []
+    for stack, layers in stacks(names).items():
+        held = Counter(name for layer in layers.values() for name in layer)
+        common = {name for name, count in held.items() if count >= len(layers) - 1}
+        for number, layer in layers.items():
+            if layer < common:
+                blocks = set(map(_block, layer))
+                lacking = (name for name in sorted(common - layer) if _block(name) in blocks)
+                missing_layers += [f"{stack}.{number}.{name}" for name in lacking]
+    return missing_layers
+
+
+def _block(name: str) -> str:
+    """`self_attn` for `self_attn.q_proj` and for its weight."""
+    return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[0]

@@ -1,0 +1,1 @@
+"""The files that the ranks of a distributed run save: ZeRO, DCP and our own."""

@@ -1,1 +1,0 @@
-"""What an adapter is, and what it does to each tensor of a base."""

@@ -1,0 +1,267 @@
+"""A model's layout according to transformers, from a weightless copy on the meta device.
+
+Only classes that transformers ships are built: no code from a checkpoint runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ckpt import wording
+from ckpt.formats.jsonfile import Json
+from ckpt.model.parameter_map import ParameterMap, Piece, Shape, Shapes, StoredParameter
+
+_KERNELS_SWITCH = "USE_HUB_KERNELS"
+_TASK_MAPPINGS = {
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES",
+    "FEATURE_EXTRACTION": "MODEL_MAPPING_NAMES",
+}
+
+
+def class_for_task(config: Json, task_type: str | None) -> str | None:
+    from transformers.models.auto import modeling_auto
+
+    names = getattr(modeling_auto, _TASK_MAPPINGS.get(task_type or "", ""), {})
+    found = names.get(str(config.get("model_type")))
+    return found[0] if isinstance(found, tuple) else found
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Keep the remarks and progress bars of transformers and PEFT out of our output."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def hub_kernels(*, allowed: bool) -> Iterator[None]:
+    """transformers downloads and runs kernels from the Hub unless this switch is off."""
+    before = os.environ.get(_KERNELS_SWITCH)
+    if not allowed:
+        os.environ[_KERNELS_SWITCH] = "NO"
+    try:
+        yield
+    finally:
+        os.environ.pop(_KERNELS_SWITCH, None)
+        if before is not None:
+            os.environ[_KERNELS_SWITCH] = before
+
+
+def describe(model_class: str, config: Json, shapes: Shapes) -> ParameterMap | None:
+    """None if transformers has no such class, or cannot build it from this config."""
+    with quiet(), hub_kernels(allowed=False):
+        model = _build(model_class, config)
+        if model is None:
+            return None
+        names = _Names(model)
+    expected = {name: tuple(tensor.shape) for name, tensor in names.state.items()}
+    stored_parameters = _stored_parameters(names, shapes, expected)
+    stored = {name: stored_as.key for name, stored_as in stored_parameters.items() if stored_as.key}
+    for name in expected.keys() - stored_parameters.keys():
+        stored_parameters[name] = StoredParameter(names.key_for(name, stored))
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, stored_as in stored_parameters.items():
+        module = modules.get(name.rpartition(".")[0])
+        first = type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
+        stored_parameters[name] = replace(stored_as, inputs_first=bool(first))
+
+    ties = [tuple(stored_parameters[name].key or name for name in group) for group in _ties(model)]
+    trunk = model.base_model_prefix if model.base_model is not model else ""
+    ignored = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    optional = {name for name in expected if any(re.search(pattern, name) for pattern in ignored)}
+    optional |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    return ParameterMap(
+        shapes, model_class, stored_parameters, expected, ties, optional, trunk, names.in_memory
+    )
+
+
+def _build(model_class: str, config: Json) -> Any:
+    import torch
+    import transformers
+
+    try:
+        cls = getattr(transformers, model_class)
+        if not issubclass(cls, transformers.PreTrainedModel):
+            return None
+        # The class of the config comes from its model_type, so a stranger's model with a familiar
+        # class name is not mistaken for ours.
+        settings = copy.deepcopy(config)
+        for key in (
+            "auto_map",
+            "quantization_config",
+            "attn_implementation",
+            "_attn_implementation",
+        ):
+            settings.pop(key, None)
+        built = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        if not isinstance(built, cls.config_class):
+            built = built.get_text_config()
+        if not isinstance(built, cls.config_class):
+            return None
+        with torch.device("meta"):
+            return cls(built)
+    except Exception:  # a config that a constructor dislikes can raise anything
+        return None
+
+
+class _Names:
+    """transformers' own translation from the keys in a file to the names in memory."""
+
+    def __init__(self, model: Any) -> None:
+        self.state: dict[str, Any] = model.state_dict()
+        self._prefix: str = model.base_model_prefix
+        self._renamings: list[Any] = []
+        self._converters: list[Any] = []
+        self._loading: Any = None
+        with contextlib.suppress(ImportError):  # transformers 4 renames next to nothing
+            from transformers import conversion_mapping, core_model_loading
+
+            self._loading = core_model_loading
+            for rule in conversion_mapping.get_model_conversion_mapping(model):
+                renames = isinstance(rule, core_model_loading.WeightRenaming)
+                (self._renamings if renames else self._converters).append(rule)
+
+    def resolve(self, key: str) -> tuple[str, Any, str | None]:
+        """The name in memory; and for a rearranged tensor, its rule and the pattern it matched."""
+        pattern = None
+        if not self._loading:
+            renamed = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+            key = renamed
+        else:
+            renamed, pattern = self._loading.rename_source_key(
+                key, self._renamings, self._converters, self._prefix, self.state
+            )
+        if renamed in self.state:
+            rules = (rule for rule in reversed(self._converters) if pattern in rule.source_patterns)
+            return renamed, next(rules, None), pattern
+        spellings = (key, f"{self._prefix}.{key}", key.removeprefix(f"{self._prefix}."))
+        return next((name for name in spellings if name in self.state), key), None, None
+
+    def in_memory(self, key: str) -> str:
+        return self.resolve(key)[0]
+
+    def key_for(self, name: str, stored: dict[str, str]) -> str:
+        """The key for a parameter that the files lack, in the spelling that they use."""
+        if self._loading and any(name != key for name, key in stored.items()):
+            with contextlib.suppress(Exception):  # not every rule can be reversed
+                backwards = [
+                    rule.reverse_transform()
+                    for rule in reversed(self._renamings)
+                    if type(rule) is self._loading.WeightRenaming
+                ]
+                key: str = self._loading.rename_source_key(name, backwards, [])[0]
+                if self.in_memory(key) == name and "LayerNorm." not in name:
+                    return key
+        return name
+
+
+def _stored_parameters(
+    names: _Names, shapes: Shapes, expected: dict[str, Shape]
+) -> dict[str, StoredParameter]:
+    stored_parameters = {}
+    rules: dict[str, Any] = {}
+    sources: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(shapes, key=wording.natural_order):
+        name, rule, pattern = names.resolve(key)
+        if rule is not None:
+            rules[name] = rule
+            sources[name][pattern].append(key)
+        elif name in expected:
+            stored_parameters[name] = StoredParameter(key)
+    for name, rule in rules.items():
+        groups = [sources[name][pattern] for pattern in rule.source_patterns]
+        stored_parameters.update(
+            _rearranged(name, rule, [g for g in groups if g], shapes, expected)
+        )
+    return stored_parameters
+
+
+def _rearranged(
+    name: str, rule: Any, groups: list[list[str]], shapes: Shapes, expected: dict[str, Shape]
+) -> dict[str, StoredParameter]:
+    """Follow a rule that stacks, joins, splits or transposes. `groups` has its stored tensors."""
+    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in rule.operations]
+    key = groups[0][0]
+    targets = [name.replace(rule.target_patterns[0], target) for target in rule.target_patterns]
+    stack = ("MergeModulelist", 0)
+    pieces: list[Piece] = []
+
+    if steps in ([stack], [stack, ("Concatenate", 1)]) and len(set(map(len, groups))) == 1:
+        start = 0
+        for group in groups:  # such as every expert's gate, then every expert's up projection
+            span = range(start, start + shapes[group[0]][0])
+            pieces += [Piece(key, expert, span, 0) for expert, key in enumerate(group)]
+            start = span.stop
+        if all(len(shapes[k]) == 2 and shapes[k] == shapes[g[0]] for g in groups for k in g):
+            return {
+                name: StoredParameter(None, tuple(pieces), (len(groups[0]), start, shapes[key][1]))
+            }
+    elif steps == [("Concatenate", 0)]:
+        start = 0
+        for part in (key for group in groups for key in group):
+            pieces.append(Piece(part, 0, range(start, start + shapes[part][0]), 0))
+            start += shapes[part][0]
+        return {name: StoredParameter(None, tuple(pieces), (start, *shapes[key][1:]))}
+    elif steps in ([("Chunk", 0)], [("Split", 0)]) and len(set(targets) & expected.keys()) > 1:
+        lengths = [expected.get(target, (0,))[0] for target in targets]
+        if sum(lengths) == shapes[key][0]:
+            return {
+                target: StoredParameter(
+                    None, (Piece(key, 0, range(rows), sum(lengths[:i])),), (rows, *shapes[key][1:])
+                )
+                for i, (target, rows) in enumerate(zip(targets, lengths, strict=True))
+            }
+    elif steps == [("Transpose", None)] and len(shapes[key]) in (2, 3):
+        step, (*experts, stored_rows, rows) = rule.operations[0], shapes[key]
+        if getattr(step, "check_dims", False) and shapes[key] == expected[name]:
+            return {name: StoredParameter(key)}
+        if {step.dim0, step.dim1} == {len(experts), len(experts) + 1}:
+            each = range(experts[0] if experts else 1)
+            pieces = [Piece(key, e, range(rows), e * stored_rows, transposed=True) for e in each]
+            return {name: StoredParameter(None, tuple(pieces), (*experts, rows, stored_rows))}
+    how = " and ".join(step for step, _ in steps)
+    return {
+        t: StoredParameter(shape=expected[t], unsupported=how)
+        for t in {name, *targets}
+        if t in expected
+    }
+
+
+def _ties(model: Any) -> list[list[str]]:
+    groups: dict[Any, list[str]] = defaultdict(list)
+    declared = getattr(model, "all_tied_weights_keys", None)
+    if declared is None:  # transformers 4 has already tied them
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            groups[id(parameter)].append(name)
+        return [group for group in groups.values() if len(group) > 1]
+    state = model.state_dict()
+    for name, owner in declared.items():
+        while owner in declared and declared[owner] != name:
+            owner = declared[owner]
+        if name in state and owner in state:
+            groups[owner].append(name)
+    return [[owner, *others] for owner, others in groups.items()]

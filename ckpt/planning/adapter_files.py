@@ -1,0 +1,81 @@
+"""An adapter as the files that PEFT loads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ckpt.adapters.adapter import Adapter
+from ckpt.engine.plan import Plan
+from ckpt.engine.recipes import Recipe
+from ckpt.formats import filenames, jsonfile
+from ckpt.formats.dtypes import DType
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.keys import Key, Role
+from ckpt.formats.tensor import LazyTensor
+from ckpt.model import tokenizer
+from ckpt.model.tokenizer import Tokenizer
+from ckpt.store import manifest
+
+_SWIFT_KEYS = (
+    "swift_type",
+    "enable_lora",
+    "lora_dtype",
+    "lorap_emb_lr",
+    "lorap_lr_ratio",
+    "model_key_mapping",
+    "use_merged_linear",
+    "use_qa_lora",
+)
+
+
+def tensors_of(adapter: Adapter) -> dict[str, LazyTensor]:
+    named: list[tuple[Role, str, LazyTensor | None]] = []
+    for layer in adapter.layers:
+        a, b = (Role.EMBEDDING_A, Role.EMBEDDING_B) if layer.is_embedding else (Role.A, Role.B)
+        leaves = {a: layer.a, b: layer.b, Role.MAGNITUDE: layer.magnitude, Role.B_BIAS: layer.bias}
+        named += [(role, layer.stem, tensor) for role, tensor in leaves.items()]
+    named += [(Role.TOKENS, tokens.module, tokens.rows) for tokens in adapter.tokens]
+    named += [(Role.WHOLE, saved.stem, saved.tensor) for saved in adapter.saved]
+    return {Key(role, stem).canonical: tensor for role, stem, tensor in named if tensor}
+
+
+def config_of(adapter: Adapter) -> Json:
+    config = {key: value for key, value in adapter.config.raw.items() if key not in _SWIFT_KEYS}
+    return {**config, "peft_type": "LORA"}
+
+
+def plan_copy(
+    adapter: Adapter,
+    lineage: manifest.Lineage | None = None,
+    *,
+    base_is_final: bool = False,
+    dtype: DType | None = None,
+) -> Plan:
+    """`base_is_final` keeps PEFT from redoing an initialisation that changes the base."""
+    config = config_of(adapter) | ({"init_lora_weights": True} if base_is_final else {})
+    recipes = {name: Recipe.cast(tensor, dtype) for name, tensor in tensors_of(adapter).items()}
+    return plan_files(config, recipes, lineage)
+
+
+def plan_files(
+    config: Json, recipes: dict[str, Recipe], lineage: manifest.Lineage | None = None
+) -> Plan:
+    versions = manifest.library_versions([])
+    plan = Plan(manifest.Manifest("adapter", lineage or manifest.Lineage(), versions=versions))
+    plan.other_files[filenames.ADAPTER_CONFIG] = jsonfile.encode(config)
+    plan.add_weights("adapter_model", recipes)
+    return plan
+
+
+def companions_of(home: Path, earlier: Mapping[str, bytes | Path] = {}) -> dict[str, bytes | Path]:
+    """The tokenizer and generation settings that were saved with an adapter, over earlier ones."""
+    saved = Tokenizer(home)
+    own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
+    files = {n: f for n, f in earlier.items() if not (saved.exists and n.startswith(own))}
+    named = [home / name for name in (*own, filenames.GENERATION_CONFIG)]
+    templates = home.glob("additional_chat_templates/*.jinja")
+    for path in (*named, *templates, *saved.vocabulary_files(), *home.glob("tokenization_*.py")):
+        if path.is_file():
+            files[path.relative_to(home).as_posix()] = path
+    return files

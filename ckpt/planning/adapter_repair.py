@@ -1,0 +1,374 @@
+"""From a damaged adapter, or a model with LoRA inside, to an adapter that PEFT loads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckpt import wording
+from ckpt.adapters import adapter, inferred, matching
+from ckpt.adapters.adapter import Adapter, Entry
+from ckpt.adapters.config import LoraConfig
+from ckpt.checks import models, stages
+from ckpt.checks.guard import Guard
+from ckpt.checks.report import Report
+from ckpt.checks.stages import LoadedAdapter
+from ckpt.errors import CkptError
+from ckpt.formats import filenames, keys, values, weights
+from ckpt.formats.keys import Role
+from ckpt.formats.tensor import LazyTensor, Tensors
+from ckpt.model import parameter_map
+from ckpt.model.draft import Draft
+from ckpt.planning.apply import apply
+from ckpt.store import fingerprint
+from ckpt.store.checkpoint import Checkpoint, holds_lora_inside
+from ckpt.store.manifest import Lineage
+
+# These are mended here, or raised with a better reason if they cannot be.
+_MENDED = ("adapter-config-missing", "adapter-config-mismatch", "tensor-flattened")
+_FACTORS = (Role.A, Role.EMBEDDING_A, Role.B, Role.EMBEDDING_B)
+
+
+def usable_source(source: Checkpoint, guard: Guard, name: str | None) -> Checkpoint:
+    """Stop at what no repair can mend. Returns the checkpoint whose weights to read."""
+    if source.kind == "adapter":
+        source = _with_usable_weights(source, guard.report)
+    guard.check_adapter(source, name, also_handled=_MENDED)
+    return source
+
+
+def read_stages(
+    sources: Sequence[Checkpoint],
+    base: Draft | None,
+    guard: Guard,
+    name: str | None,
+    alpha: float | None = None,
+) -> list[LoadedAdapter]:
+    """Admitted adapters, repaired and with their side files."""
+    loaded: list[LoadedAdapter] = []
+    for source in sources:
+        # Only the first was trained on the base as it is.
+        repaired = repair(source, None if loaded else base, alpha, name, guard.report)
+        if "side-weights" not in guard.allow:
+            repaired = adapter.with_side_files(repaired, source, name, base.recipes if base else ())
+        elif files := source.side_files():
+            guard.report.changed.append(f"Left out, as allowed: {wording.some(files)}.")
+        if taken := dict.fromkeys(saved.side_file for saved in repaired.saved if saved.side_file):
+            guard.report.changed.append(f"Also took the weights in {wording.some(taken)}.")
+        loaded.append(LoadedAdapter(source, repaired))
+    return loaded
+
+
+def complete_stages(
+    loaded: Sequence[LoadedAdapter], base: Checkpoint | None, held: Lineage | None, guard: Guard
+) -> list[LoadedAdapter]:
+    """With the earlier stages that the base lacks, once they are known to belong on it."""
+    complete = stages.with_ancestors(loaded, held)
+    for each in (each for each in complete if each not in loaded):
+        guard.report.changed.append(
+            f"The earlier stage {each.stage.name} comes first, from its copy in "
+            f"{each.checkpoint.name}."
+        )
+    if complete:
+        guard.raise_if_blocking(stages.check(complete, base, held))
+    return complete
+
+
+def _with_usable_weights(source: Checkpoint, report: Report) -> Checkpoint:
+    """An empty, hollow or flat adapter file may lie beside the whole state dict, or its shards."""
+    if source.is_sharded or _has_values(source):
+        return source
+    file = weights.standard(source.folder, weights.MODEL_FILES)
+    if file and file != source.weights and _has_values(whole := replace(source, weights=file)):
+        report.found.append(f"{source.weights} lacks its values, and {file} has the LoRA.")
+        return whole
+    if source.shard_folders and not source.training:
+        shards = source.as_sharded()
+        report.found.append(
+            f"{source.weights} lacks its values, so they come from the shards in {shards.weights}."
+        )
+        return shards
+    return source
+
+
+def _has_values(checkpoint: Checkpoint) -> bool:
+    try:
+        tensors = checkpoint.tensors
+    except CkptError as error:
+        return error.code != "file-empty"  # other damage is reported as what it is
+    parsed = keys.parse(tensors)
+    factors = [tensors[name] for name, key in parsed.items() if key.role in _FACTORS]
+    is_other_method = (
+        bool(tensors)
+        and not factors
+        and filenames.is_adapter_file(str(checkpoint.weights and checkpoint.weights.name))
+    )
+    is_whole = all(t.elements for t in tensors.values()) and all(len(t.shape) > 1 for t in factors)
+    return is_whole and (bool(factors) or is_other_method)
+
+
+def repair(
+    source: Checkpoint, base: Draft | None, alpha: float | None, name: str | None, report: Report
+) -> Adapter:
+    found = adapter.entries(source.name, source.tensors, name, base.recipes if base else ())
+    if not found:
+        raise adapter.empty(source.name)
+    config = adapter.config_of(source) if source.adapter_config is not None else None
+    if config:
+        config.check_mergeable()
+    flat = [
+        key
+        for key, tensor in found
+        if key.role in _FACTORS and len(tensor.shape) == 1 and tensor.elements
+    ]
+    if flat and config:
+        found = [(key, _unflattened(source.name, key, tensor, config)) for key, tensor in found]
+    is_state_dict = holds_lora_inside(source.tensors)
+    described = [(key, t) for key, t in found if not (is_state_dict and key.role is Role.WHOLE)]
+    repaired = adapter.assemble(
+        source.name, _config(source, described, config, alpha, report), found
+    )
+
+    if any(key.tower for key, _ in found):
+        repaired = with_exact_targets(repaired)
+        report.assumed.append(
+            f"{found[0][0].tower} is a part of the base, and not an outer wrapper."
+        )
+    if is_state_dict:
+        repaired = without_frozen(repaired, source, base, report)
+    if flat:
+        _prove_whole(repaired, base)
+        report.changed.append(
+            f"Restored the shapes of {wording.count(len(flat), 'flattened tensor')}."
+        )
+    return repaired
+
+
+def with_exact_targets(repaired: Adapter) -> Adapter:
+    """Short names that were meant for one tower would also match in another."""
+    if repaired.config.flag("target_parameters"):
+        return repaired
+    return _reconfigured(repaired, target_modules=sorted(layer.module for layer in repaired.layers))
+
+
+def without_frozen(
+    whole: Adapter, source: Checkpoint, base: Draft | None, report: Report
+) -> Adapter:
+    """Keep of a whole state dict what training changed."""
+    config, adapted = whole.config, {layer.module for layer in whole.layers}
+    shards = source.shards if source.is_sharded else None
+    if base is not None:
+        kept = _differing(whole, base)
+    elif shards and shards.trained:
+        kept = _in_the_optimizer(whole, {shards.tensors[name] for name in shards.trained})
+    else:
+        biases = config.raw.get("bias")
+        kept = [
+            saved
+            for saved in whole.saved
+            if saved.is_private
+            or (
+                saved.target.endswith(".bias")
+                and (biases == "all" or (biases == "lora_only" and "base_layer" in saved.stem))
+            )
+        ]
+        report.assumed.append(
+            "Only the LoRA and the modules that PEFT copied were trained. With --base, every other "
+            "tensor is compared, and kept if it differs."
+        )
+    report.changed.append(
+        f"Left out {wording.count(len(whole.saved) - len(kept), 'frozen tensor')} of the base."
+    )
+    shared = [saved for saved in kept if not saved.is_private]
+    settings = inferred.saved_settings(
+        [keys.Key(Role.WHOLE, saved.stem) for saved in shared], adapted
+    )
+    if shared:
+        report.found.append(f"Also trained, and kept: {wording.some(s.target for s in shared)}.")
+    modules = sorted({*config.modules_to_save, *(settings["modules_to_save"] or ())})
+    bias = (
+        config.raw.get("bias") if config.raw.get("bias") not in (None, "none") else settings["bias"]
+    )
+    return _reconfigured(
+        replace(whole, saved=tuple(kept)), modules_to_save=modules or None, bias=bias
+    )
+
+
+def _differing(whole: Adapter, base: Draft) -> list[adapter.FullTensor]:
+    copies = tuple(saved for saved in whole.saved if saved.is_private)
+    stored_parameters = matching.match(base, replace(whole, saved=copies))
+    originals: Tensors = {key: recipe.source for key, recipe in base.recipes.items()}
+    changed = set()
+    for saved in whole.saved:
+        stored_as = stored_parameters.find(saved.target)
+        tied = next(
+            (group for group in stored_parameters.ties if stored_as and stored_as.key in group), ()
+        )
+        candidates = (
+            stored_as.key if stored_as else None,
+            *tied,
+            *_tied_by_default(saved.target, originals),
+        )
+        original = next((originals[key] for key in candidates if key and key in originals), None)
+        if models.is_quantized({saved.target: saved.tensor}):
+            continue
+        if original is None:
+            # What the base lacks is new, unless it is a buffer or the files hold it in pieces.
+            is_new = saved.target.endswith((".weight", ".bias")) and len(saved.tensor.shape) < 4
+            if is_new and not (stored_as and stored_as.pieces):
+                changed.add(saved.target)
+        elif not _same_after_cast(original, saved.tensor):
+            changed.add(saved.target)
+    if moved := _under_the_lora(whole, changed):
+        raise CkptError(
+            "base-mismatch",
+            f"The frozen weights in {whole.name} are not those of {base.name}: "
+            f"{wording.some(moved)}.",
+            "Give the model that it was trained on with --base.",
+        )
+    return _whole_modules(whole, changed)
+
+
+def _in_the_optimizer(whole: Adapter, trained: set[LazyTensor]) -> list[adapter.FullTensor]:
+    shared = [saved for saved in whole.saved if not saved.is_private]
+    changed = {saved.target for saved in shared if saved.tensor in trained}
+    # An optimizer knows tied weights by one name, and DCP stores them under both.
+    ends = [saved for saved in shared if parameter_map.is_embedding_or_head(saved.target)]
+    for one, other in itertools.permutations(ends, 2):
+        if one.tensor in trained and values.same_values(one.tensor, other.tensor):
+            changed.add(other.target)
+    if moved := _under_the_lora(whole, changed):
+        raise CkptError(
+            "wrong-kind",
+            f"{whole.name} also trained the weights under its LoRA: {wording.some(moved)}.",
+            "Ask for the whole model, with --as model.",
+        )
+    return _whole_modules(whole, changed)
+
+
+def _under_the_lora(whole: Adapter, changed: set[str]) -> list[str]:
+    wrapped = [layer.target for layer in whole.layers if layer.target in changed]
+    return [name for name in wrapped if not parameter_map.is_embedding_or_head(name)]
+
+
+def _whole_modules(whole: Adapter, changed: set[str]) -> list[adapter.FullTensor]:
+    """PEFT restores a saved module only from all of its tensors."""
+    modules = {name.rpartition(".")[0] for name in changed if name.endswith(".weight")}
+    return [
+        saved
+        for saved in whole.saved
+        if saved.is_private or saved.target in changed or saved.target.rpartition(".")[0] in modules
+    ]
+
+
+def _tied_by_default(name: str, originals: Tensors) -> list[str]:
+    shapes = (
+        {key: tensor.shape for key, tensor in originals.items()}
+        if parameter_map.is_head(name)
+        else {}
+    )
+    return parameter_map.input_embeddings(shapes)
+
+
+def _same_after_cast(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.dtype == second.dtype or first.shape != second.shape:
+        return values.same_values(first, second)
+    pieces = zip(values.chunks(first), values.chunks(second), strict=True)
+    return all(fingerprint.agree(one, other).all() for one, other in pieces)
+
+
+def _config(
+    source: Checkpoint,
+    found: list[Entry],
+    config: LoraConfig | None,
+    alpha: float | None,
+    report: Report,
+) -> LoraConfig:
+    """The config as it is, with another alpha, or rebuilt from the tensors."""
+    adapter.group_leaves(source.name, found)
+    if config is None and alpha is None:
+        return adapter.config_of(source)  # which says that it is missing, and how to go on
+    if config is not None:
+        trial = (
+            config
+            if alpha is None
+            else LoraConfig({**config.raw, "lora_alpha": alpha}, config.source)
+        )
+        try:
+            layers = adapter.assemble(source.name, trial, found).layers
+        except CkptError as error:
+            if alpha is None or error.code != "adapter-config-mismatch":
+                raise
+            report.found.append(error.message)
+        else:
+            if any(layer.scale == 0 for layer in layers):
+                message = (
+                    f"{config.source} has a lora_alpha of 0, which scales the update to nothing."
+                )
+                command = wording.command("recover", source.name, "--alpha", "ALPHA")
+                raise CkptError(
+                    "adapter-config-mismatch", message, f"Give the run's own: {command}"
+                )
+            if alpha is not None:
+                report.changed.append(
+                    f"Set lora_alpha to {alpha:g}, from {config.raw.get('lora_alpha')}."
+                )
+            return trial
+    assert alpha is not None
+    kept = (
+        {k: config.raw.get(k) for k in ("base_model_name_or_path", "task_type")} if config else {}
+    )
+    rebuilt = inferred.config_for(source.name, found, lambda *_: alpha, **kept)
+    report.changed.append(
+        f"Rebuilt adapter_config.json from the tensors: rank {rebuilt.raw['r']}, "
+        f"{wording.count(len(rebuilt.raw['target_modules']), 'module')}, and alpha {alpha:g} as "
+        "given."
+    )
+    report.assumed.append(
+        "The scale is alpha / rank, and the initialisation left the base as it was."
+    )
+    return rebuilt
+
+
+def _unflattened(name: str, key: keys.Key, tensor: LazyTensor, config: LoraConfig) -> LazyTensor:
+    if key.role not in _FACTORS or len(tensor.shape) != 1 or not tensor.elements:
+        return tensor
+    rank = config.rank(key.target)
+    if tensor.elements % rank:
+        raise _only_a_slice(name, f"{key.canonical} has {tensor.elements:,} values, at rank {rank}")
+    other = tensor.elements // rank
+    return (
+        tensor.reshaped(rank, other) if key.role in _FACTORS[:2] else tensor.reshaped(other, rank)
+    )
+
+
+def _prove_whole(restored: Adapter, base: Draft | None) -> None:
+    """A rank's share of a matrix can have a plausible size too, so only the base can tell."""
+    if base is None:
+        raise CkptError(
+            "tensor-flattened",
+            f"The tensors in {restored.name} are flat, and only the base's shapes can show "
+            "whether they are whole.",
+            wording.command("recover", restored.name, "--base", "BASE"),
+        )
+    try:
+        apply(base.copy(), restored)
+    except CkptError as error:
+        if error.code != "base-mismatch":
+            raise
+        raise _only_a_slice(restored.name, f"they do not fill the shapes of {base.name}") from None
+
+
+def _only_a_slice(name: str, evidence: str) -> CkptError:
+    return CkptError(
+        "tensor-flattened",
+        f"{name} holds only one rank's slices of its tensors ({evidence}), so it cannot be "
+        "recovered.",
+        "The other ranks' values are only in the run's sharded checkpoint, if there is one.",
+    )
+
+
+def _reconfigured(repaired: Adapter, **changes: object) -> Adapter:
+    config = repaired.config
+    return replace(repaired, config=LoraConfig({**config.raw, **changes}, config.source))

@@ -1,0 +1,120 @@
+"""Applying one adapter to a draft. No value is computed here: only the recipes change."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+from ckpt.adapters import heads, matching
+from ckpt.adapters.adapter import Adapter, FullTensor, TokenRows
+from ckpt.adapters.placement import Placement
+from ckpt.engine.recipes import AssignTokens, Factor, Recipe
+from ckpt.errors import CkptError
+from ckpt.formats import values
+from ckpt.model import modelconfig
+from ckpt.model.draft import Draft
+from ckpt.model.parameter_map import ParameterMap
+from ckpt.model.ties import Ties
+
+
+@dataclass(frozen=True)
+class Applied:
+    parameters: ParameterMap
+    untied: list[str]
+
+
+def apply(draft: Draft, adapter: Adapter) -> Applied:
+    """Use every tensor of the adapter, or raise."""
+    draft.recipes = {key: recipe.as_stored() for key, recipe in draft.recipes.items()}
+    base_config = copy.deepcopy(draft.config)
+    parameters = matching.match(draft, adapter)
+    stage = _Stage(draft, adapter, parameters)
+    stage.replace_saved()
+    for tokens in adapter.tokens:
+        stage.assign_tokens(tokens)
+    for layer in adapter.layers:
+        stage.placement.add_layer(layer)
+    untied = stage.ties.settle()
+
+    if heads.saved_head(adapter) or draft.recipes.keys() - parameters.shapes.keys():
+        heads.change_class(draft, parameters)
+        heads.add_trunk_prefix(draft, parameters)
+    if draft.config != base_config or draft.shapes() != parameters.shapes:
+        heads.check_loadable(draft, adapter, parameters, base_config)
+    return Applied(parameters, untied)
+
+
+class _Stage:
+    def __init__(self, draft: Draft, adapter: Adapter, parameters: ParameterMap) -> None:
+        self._draft, self._adapter, self._parameters = draft, adapter, parameters
+        self.placement = Placement(draft, parameters, adapter)
+        self.ties = Ties(draft, parameters)
+        self._keys = {saved: self.placement.find(saved.target).key for saved in adapter.saved}
+        self._vocabulary = modelconfig.vocabulary_size(draft.config)
+
+    def replace_saved(self) -> None:
+        head, sizes = set(heads.saved_head(self._adapter)), set()
+        for saved, key in self._keys.items():
+            if key is None:
+                self.placement.assign(saved.target, self.placement.find(saved.target), saved.tensor)
+                continue
+            old, new = self._parameters.shapes.get(key), saved.tensor.shape
+            if key in self._draft.recipes and saved not in head:
+                old = old or self._draft.recipes[key].shape
+                if old != new and (old[:1] != (self._vocabulary,) or old[1:] != new[1:]):
+                    self.placement.check_plain(key)
+                    raise self.placement.mismatch(saved.target, old, new)
+                if old != new:
+                    sizes.add(new[0])
+            shared = not saved.is_private or self._adapter.config.flag("ensure_weight_tying")
+            others = [k for k in self.ties.sharing(key) if shared and k not in self._keys.values()]
+            for each in (key, *others):
+                self._replace(each, saved)
+        heads.set_labels(self._draft, self._adapter)
+        if len(sizes) > 1:
+            message = f"{self._adapter.name} saves tensors for {sorted(sizes)} tokens at once."
+            raise CkptError("vocab-mismatch", message, "Use another checkpoint of the run.")
+        if sizes:
+            heads.resize_vocabulary(self._draft, self._adapter, self._parameters, sizes.pop())
+
+    def assign_tokens(self, tokens: TokenRows) -> None:
+        key = self.placement.find(f"{tokens.module}.weight").key
+        if key is None:
+            message = f"{self._adapter.name} trains rows of {tokens.module}, which is stored split."
+            raise CkptError("adapter-unsupported", message, "Merge it with PEFT.")
+        self.placement.check_plain(key)
+        # They are stored for the embedding alone, and a tied head shows them too.
+        own = {self.placement.find(f"{t.module}.weight").key for t in self._adapter.tokens}
+        own |= {k for saved, k in self._keys.items() if saved.is_private}
+        keys = [key, *(other for other in self.ties.sharing(key) if other not in own)]
+
+        shape, needed = self._draft.recipes[key].shape, max(tokens.indices, default=-1) + 1
+        if shape[1:] != tokens.rows.shape[1:]:
+            raise self.placement.mismatch(key, shape, (shape[0], *tokens.rows.shape[1:]))
+        if needed > shape[0]:
+            all_trained = sum(index >= shape[0] for index in tokens.indices) == needed - shape[0]
+            if shape[0] != self._vocabulary or not all_trained:
+                raise self.placement.mismatch(key, shape, (needed, shape[1]))
+            for each in keys:
+                heads.resize(self._draft, each, (needed, shape[1]))
+            heads.resize_vocabulary(self._draft, self._adapter, self._parameters, needed)
+        update = AssignTokens(range(needed), tokens.indices, Factor.of(tokens.rows))
+        for each in keys:
+            self._draft.recipes[each] = self._draft.recipes[each].then(update, shape[1])
+
+    def _replace(self, key: str, saved: FullTensor) -> None:
+        recipes, tensor = self._draft.recipes, saved.tensor
+        old = recipes.get(key)
+        if old is not None and old.is_copy and values.same_values(old.source, tensor):
+            return  # PEFT also saves frozen weights
+        dtype = old.dtype if old else self._draft.dtype
+        if tensor.dtype.is_plain_float and old is not None:
+            self.placement.check_plain(key)
+        elif old is not None and old.dtype.is_plain_float:
+            message = (
+                f"{self._adapter.name} holds {saved.target} as {tensor.dtype.name}, quantized."
+            )
+            raise CkptError(
+                "adapter-unsupported", message, "Save the adapter with save_pretrained."
+            )
+        recipes[key] = Recipe(tensor, dtype if tensor.dtype.is_plain_float else tensor.dtype)

@@ -1,0 +1,255 @@
+"""A whole model, made ready to merge into: plain names, and any LoRA inside it set apart."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from ckpt import wording
+from ckpt.adapters import adapter as lora_adapter
+from ckpt.adapters import embedded
+from ckpt.adapters.embedded import Embedded
+from ckpt.checks import contents, finding, models, stages
+from ckpt.checks.guard import Guard
+from ckpt.checks.stages import LoadedAdapter
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
+from ckpt.formats import hub, values
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import Tensors
+from ckpt.model import modelconfig
+from ckpt.model.draft import Draft
+from ckpt.planning import adapter_repair, bases, pairing
+from ckpt.store import locate
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Lineage
+
+_SWITCH = re.compile(r"use_\w*lora|lora_enabled?|enable_lora")
+_MAX_HOPS = 4  # from a stage to the one before it, in search of the code
+
+
+@dataclass
+class BaseModel:
+    checkpoint: Checkpoint
+    tensors: Tensors
+    config: Json | None
+    inside: list[LoadedAdapter] = field(
+        default_factory=list
+    )  # merged before any adapter that is given
+    code_folder: Path | None = None
+    is_dequantized: bool = False
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        """With any LoRA inside it merged."""
+        # Dequantized values would count as different from the original's, and not as unknown.
+        own = stages.lineage_of(self.checkpoint, None if self.is_dequantized else self.tensors)
+        return own.then(*(each.stage for each in self.inside))
+
+    def stages(
+        self,
+        sources: Sequence[Checkpoint],
+        guard: Guard,
+        name: str | None,
+        alpha: float | None = None,
+    ) -> list[LoadedAdapter]:
+        """These admitted adapters, and whichever of their ancestors this model lacks."""
+        loaded = adapter_repair.read_stages(sources, self.draft(), guard, name, alpha)
+        return adapter_repair.complete_stages(loaded, self.checkpoint, self.lineage, guard)
+
+    def draft(self) -> Draft:
+        return Draft.of(self.checkpoint.name, self.config, self.tensors)
+
+
+def draft_for_checks(base: Checkpoint | None) -> Draft | None:
+    """For an operation that only compares with a base, and can do without one like GPTQ's."""
+    if base is None:
+        return None
+    tensors = embedded.plain_tensors(base)
+    dense, refusal = pairing.dequantized(base, tensors)
+    return (
+        None if refusal else Draft.of(base.name, base.config, dense.tensors if dense else tensors)
+    )
+
+
+def open_base_model(
+    model: Checkpoint,
+    guard: Guard,
+    *,
+    origin: Checkpoint | None = None,
+    alpha: float | None = None,
+    previous: Checkpoint | None = None,
+    adapter_name: str | None = None,
+) -> BaseModel:
+    """`origin` is the model that this one was trained from, which may have its remote code."""
+    guard.check_model(model)
+    has_lora = embedded.has_lora(model)
+    tensors = model.tensors if has_lora else embedded.plain_tensors(model)
+    dense, refusal = pairing.dequantized(model, tensors)
+    guard.raise_if_blocking(filter(None, [refusal]))
+    if dense:
+        config = modelconfig.dequantized(model.config, dense.dtype) if model.config else None
+        opened = BaseModel(model, dense.tensors, config, is_dequantized=True)
+        guard.report.changed.append(
+            f"Dequantized {model.name} from {', '.join(dense.schemes)} to {dense.dtype.name}. "
+            "Quantizing the result again loses part of the update."
+        )
+    elif not has_lora:
+        opened = BaseModel(model, tensors, model.config)
+    else:
+        parts = take_apart(model, guard, alpha, adapter_name)
+        opened = BaseModel(
+            model, parts.base, _unflagged(model, guard), [LoadedAdapter(model, parts.adapter)]
+        )
+        guard.report.changed.append("Merged that LoRA, and gave the weights their plain names.")
+        if previous is not None:
+            opened.inside.insert(0, _earlier_stage(previous, parts, guard, alpha))
+    if previous is not None and not opened.inside:
+        raise _nothing_was_lost(model.name)
+    opened.code_folder = find_code(model, origin, guard)
+    return opened
+
+
+def take_apart(
+    model: Checkpoint, guard: Guard, alpha: float | None, adapter_name: str | None
+) -> Embedded:
+    parts, report = embedded.split(model, alpha, adapter_name), guard.report
+    guard.raise_if_blocking(finding.run([contents.untrained], Subject(model, adapter_name)))
+    for tower, wraps in parts.wraps.items():
+        layers = [layer for layer in parts.adapter.layers if layer.module.startswith(tower)]
+        config = parts.adapter.config
+        strengths = sorted({f"rank {p.rank}, alpha {config.alpha(p.module):g}" for p in layers})
+        where = f"{tower} of {model.name}" if tower else model.name
+        report.found.append(
+            f"There is a LoRA inside {where}, on {wording.count(len(layers), 'module')} "
+            f"({'; '.join(strengths)}, from {parts.alpha_source})."
+        )
+        if wraps > 1:
+            report.found.append(
+                f"PEFT wrapped {tower or 'the model'} {wraps} times, and wrapping again starts "
+                "the LoRA afresh. So stage 2 was trained without stage 1's LoRA: what it learned "
+                "is base + stage 2 alone. `ckpt recover --previous STAGE1` adds stage 1 on "
+                "request."
+            )
+    report.assumed += parts.assumed
+    return parts
+
+
+def _unflagged(model: Checkpoint, guard: Guard) -> Json | None:
+    """Left set, these would wrap the merged model again, and then no name would match."""
+    config = copy.deepcopy(model.config)
+    if config is None:
+        return None
+    mentions = modelconfig.lora_keys(config)
+    if switches := [key for key in mentions if _SWITCH.fullmatch(key)]:
+        config.update({key: False if config[key] is True else 0 for key in switches})
+        guard.report.changed.append(f"Switched off {', '.join(switches)} in config.json.")
+    elif mentions and "auto_map" in config:
+        message = (
+            f"The config of {model.name} keeps {wording.some(mentions)}. If its code wraps the "
+            "model by that, the merged weights will not load."
+        )
+        guard.raise_if_blocking(
+            [finding.finding("lora-embedded", message, "Switch that off in config.json.")]
+        )
+    return config
+
+
+def _earlier_stage(
+    previous: Checkpoint, later: Embedded, guard: Guard, alpha: float | None
+) -> LoadedAdapter:
+    rewrapped = tuple(tower for tower, wraps in later.wraps.items() if wraps > 1)
+    if previous.kind == "adapter":
+        guard.check_adapter(previous)
+        whole, frozen = lora_adapter.read(previous, side_files=False), {}
+    elif embedded.has_lora(previous):
+        guard.check_model(previous)
+        try:
+            parts = embedded.split(previous, None, None)
+        except CkptError as error:
+            if alpha is None or error.code != "alpha-unknown":
+                raise
+            parts = embedded.split(previous, alpha, None)
+            guard.report.assumed.append(f"{previous.name} has the same alpha, {alpha:g}.")
+        whole, frozen = parts.adapter, parts.base
+    else:
+        message = f"{previous.name} holds no LoRA to add."
+        raise CkptError("wrong-kind", message, "Give the first stage as it was saved, unmerged.")
+
+    # Only what the second wrap started afresh is lost. The rest is in the later stage already.
+    restarted = {p.module for p in later.adapter.layers if p.module.startswith(rewrapped)}
+    layers = [
+        p
+        for p in whole.layers
+        if p.module in restarted or any(f"{t}.{p.module}" in restarted for t in rewrapped)
+    ]
+    current = {layer.module: layer for layer in later.adapter.layers}
+    layers = [
+        p
+        for p in layers
+        if p.module not in current or not values.same_values(p.b, current[p.module].b)
+    ]
+    if not layers:
+        raise _nothing_was_lost(later.adapter.name)
+    for name in (layer.target for layer in layers if layer.target in frozen):
+        if not values.same_values(frozen[name], later.base.get(name, frozen[name])):
+            raise CkptError(
+                "base-mismatch",
+                f"{later.adapter.name} did not start from {previous.name}: their frozen {name} "
+                "differs.",
+                "Give the stage that it started from, or leave --previous out.",
+            )
+    guard.report.changed.append(
+        f"Added the LoRA of {previous.name} on {wording.count(len(layers), 'module')}, as asked. "
+        "Stage 2 never saw it, so evaluate this model before relying on it."
+    )
+    return LoadedAdapter(previous, replace(whole, layers=tuple(layers), saved=(), tokens=()))
+
+
+def _nothing_was_lost(name: str) -> CkptError:
+    return CkptError(
+        "adapter-continued",
+        f"No second wrap of {name} dropped the earlier stage's LoRA, so adding it could count it "
+        "twice.",
+        "Leave --previous out.",
+    )
+
+
+def find_code(model: Checkpoint, origin: Checkpoint | None, guard: Guard) -> Path | None:
+    subject = Subject(model)
+    absent = models.absent_code(subject)
+    if not absent:
+        return None
+    candidate = origin or _named_origin(model)
+    for _ in range(_MAX_HOPS):
+        if candidate is None:
+            break
+        if all((candidate.folder / name).is_file() for name in absent):
+            return candidate.folder
+        candidate = _named_origin(candidate)
+    fix = "Copy the .py files from the original model into the output, or name it with --base."
+    guard.raise_if_blocking(
+        replace(each, severity="warning", fix=fix) for each in models.remote_code(subject)
+    )
+    return None
+
+
+def _named_origin(model: Checkpoint) -> Checkpoint | None:
+    """Of a Hub model, only the code and the headers are fetched."""
+    name = bases.recorded_name(model)
+    if name and (folder := locate.local_base(name, model.folder)):
+        return Checkpoint.at(folder)
+    if (
+        name
+        and (hub_id := hub.from_cache_path(name) or hub.parse(name))
+        and not Path(name).exists()
+    ):
+        try:
+            return Checkpoint.at(hub.fetch(hub_id, headers_only=True).folder)
+        except CkptError:
+            return None
+    return None

@@ -1,0 +1,237 @@
+"""Shards as the files that transformers or PEFT loads, with what they lack taken from a base."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from ckpt import wording
+from ckpt.adapters import embedded
+from ckpt.adapters.adapter import Adapter, FullTensor
+from ckpt.adapters.config import LoraConfig
+from ckpt.checks import fit, layer_stacks, sharding
+from ckpt.checks.catalog import Severity
+from ckpt.checks.guard import Guard
+from ckpt.engine.plan import Plan
+from ckpt.engine.recipes import Recipe
+from ckpt.errors import CkptError
+from ckpt.formats import dtypes
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.ranks.shards import Shards
+from ckpt.formats.tensor import Tensors
+from ckpt.model import modelconfig, parameter_map
+from ckpt.model.companions import Companions
+from ckpt.model.draft import Draft
+from ckpt.model.tokenizer import Tokenizer
+from ckpt.planning import base_model, bases, recovery
+from ckpt.planning.apply import apply
+from ckpt.store import manifest
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.locate import PathLike
+
+
+def plan_with_lora(
+    source: Checkpoint,
+    kind: Literal["model", "adapter"],
+    base: PathLike | None,
+    alpha: float | None,
+    adapter_name: str | None,
+    dtype: dtypes.DType | None,
+    shard_bytes: int,
+    guard: Guard,
+) -> tuple[Plan, list[Checkpoint]]:
+    shards = source.shards
+    assert shards is not None
+    if source.kind == "adapter" and source.adapter_config is None and alpha is None:
+        raise CkptError(
+            "alpha-unknown",
+            f"{source.name} holds a LoRA, and no adapter_config.json beside the shards records its "
+            "lora_alpha, which sets its strength.",
+            "Look it up in the training script, then run: "
+            + wording.command("consolidate", source.name, "--alpha", "ALPHA")
+            + "\nOr keep the tensors as they are, with --as raw.",
+        )
+    if kind == "model" and source.kind == "adapter" and base is None:
+        if source.config is not None and shards.has_frozen:
+            source = replace(source, with_frozen=True)
+        elif bases.recorded_name(source) is None:
+            if shards.has_frozen:
+                raise _no_config(source, "--as", "model")
+            absent = sharding.frozen_absent(source, "the base's weights")
+            raise CkptError(absent.code, absent.message, absent.fix)
+    if kind == "model" and source.kind != "adapter" and shards.has_masters:
+        dtype = dtype or shards.dtype
+    return recovery.plan(source, kind, base, alpha, None, adapter_name, dtype, shard_bytes, guard)
+
+
+def plan(
+    source: Checkpoint,
+    base_spec: PathLike | None,
+    dtype: dtypes.DType | None,
+    shard_bytes: int,
+    guard: Guard,
+) -> tuple[Plan, list[Checkpoint]]:
+    shards = source.shards
+    assert shards is not None
+    base = bases.given(base_spec, source) if base_spec is not None else None
+    described = source if source.config is not None else base
+    if described is None or described.config is None:
+        raise _no_config(source)
+    lacking_from = functools.partial(_absent, described.config, shards, base)
+    tensors, absent = _unwrapped(embedded.plain_tensors(source), lacking_from, guard)
+    if absent is None:
+        absent = sharding.zero_size_tensors(shards)
+        guard.report.assumed.append(
+            "These are the tensors that the model needs, under the names that it knows. Only its "
+            "code, or --base, can tell."
+        )
+    draft = Draft.of(source.name, described.config, tensors)
+    if base is not None and (absent or described is base):
+        # Placing them on the base proves that its config is theirs, and follows a resize.
+        draft = _on_top_of(base, source, tensors, guard)
+        draft.config = Draft.of(source.name, source.config or draft.config, {}).config
+    elif absent and shards.has_frozen:
+        message = f"The config of {source.name} calls for {wording.some(absent)}, which the shards"
+        guard.raise_if_blocking(
+            [fit.mismatch(f"{message} lack. Their first name is {next(iter(tensors))}.")]
+        )
+    elif absent:
+        lacking = sharding.frozen_absent(source, wording.some(absent))
+        guard.raise_if_blocking([replace(lacking, severity="error")])
+    _check_fit(draft, described.name, shards, guard)
+    _drop_tied_head(draft)
+    _set_dtypes(draft, shards, dtype)
+
+    companions = Companions(described)
+    if described is base:
+        companions.take_changes_from(source.home)
+    elif base is not None and not Tokenizer(source.home).exists:
+        companions.take_changes_from(base.home)
+    if code := base_model.find_code(described, base, guard):
+        companions.take_code_from(code)
+    companions.set_config(draft.config)
+    guard.report.changed += [*draft.notes, *companions.notes]
+    lineage = source.manifest.lineage if source.manifest else manifest.Lineage()
+    made = Plan(manifest.Manifest("model", lineage, versions=manifest.library_versions([])))
+    made.other_files.update(companions.files)
+    made.add_weights("model", draft.recipes, shard_bytes)
+    return made, [base] if base else []
+
+
+def _no_config(source: Checkpoint, *flags: str) -> CkptError:
+    return CkptError(
+        "companion-missing",
+        f"There is no config.json beside the shards of {source.name}, so transformers could not "
+        "build the model.",
+        "Give the model that the run started from: "
+        + wording.command("consolidate", source.name, *flags, "--base", "BASE")
+        + "\nOr keep the state dict as it is, with --as raw.",
+    )
+
+
+def _unwrapped(
+    tensors: Tensors, lacking_from: Callable[[Tensors], list[str] | None], guard: Guard
+) -> tuple[Tensors, list[str] | None]:
+    """Without the prefix of a module that held the model in training, and what is absent then."""
+    best, absent, prefix, removed = tensors, lacking_from(tensors), "", ""
+    for part in next(iter(tensors), "").split(".")[:-1]:
+        prefix += f"{part}."
+        if not absent or not all(name.startswith(prefix) for name in tensors):
+            break
+        inner = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        if len(fewer := lacking_from(inner) or []) < len(absent):
+            best, absent, removed = inner, fewer, prefix
+    if removed:
+        guard.report.changed.append(f"Removed a wrapper's `{removed}` from the model's names.")
+    return best, absent
+
+
+def _absent(
+    config: Json, shards: Shards, base: Checkpoint | None, tensors: Tensors
+) -> list[str] | None:
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    if found := fit.of(config, shapes, is_whole=shards.has_frozen):
+        return found.absent
+    return None if base is None else [key for key in base.tensors if key not in tensors]
+
+
+def _on_top_of(base: Checkpoint, source: Checkpoint, tensors: Tensors, guard: Guard) -> Draft:
+    opened = base_model.open_base_model(base, guard)
+    draft = opened.draft()
+    for each in opened.inside:
+        apply(draft, each.adapter)
+    if all(name in tensors and tensors[name].shape == r.shape for name, r in draft.recipes.items()):
+        draft.recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors.items()}
+        return draft
+    saved = tuple(
+        FullTensor(name, name, tensor, is_private=False) for name, tensor in tensors.items()
+    )
+    stored_parameters = apply(
+        draft, Adapter(source.name, LoraConfig({}, source.name), (), saved)
+    ).parameters
+    given = {
+        key
+        for stored_as in filter(None, map(stored_parameters.find, tensors))
+        for key in stored_as.stored_keys
+    }
+    given.update(*(group for group in stored_parameters.ties if given.intersection(group)))
+    lacking = stored_parameters.used_keys() - given
+    taken = [
+        key
+        for key in stored_parameters.shapes
+        if key in lacking and key.endswith((".weight", ".bias"))
+    ]
+    if taken and source.shards and source.shards.has_frozen:
+        message = f"{base.name} has {wording.some(taken)}, and the model in {source.name} had not."
+        raise CkptError("base-mismatch", message, "Give the model that the run started from.")
+    if taken:
+        guard.report.changed.append(
+            f"Took the frozen weights from {base.name}: {wording.some(taken)}."
+        )
+    return draft
+
+
+def _check_fit(draft: Draft, configured: str, shards: Shards, guard: Guard) -> None:
+    found = fit.of(draft.config, draft.shapes(), is_whole=True) or fit.Fit()
+    guard.raise_if_blocking(fit.misshapen(configured, found))
+    # Old saves also hold buffers that transformers has since dropped.
+    weights = {
+        tensor
+        for name, tensor in shards.tensors.items()
+        if name.endswith(".weight") or name in (shards.trained or ())
+    }
+    if unused := [name for name in found.unused if draft.recipes[name].source in weights]:
+        ignored = fit.mismatch(
+            f"The config of {configured} has no place for {wording.some(unused)}, so transformers "
+            "would load the model without that."
+        )
+        # A value head beside the layers leaves the model itself as it was trained.
+        severity: Severity = "error" if layer_stacks.stacks(unused) else "warning"
+        fix = f"{ignored.fix}\nOr keep the state dict as it is, with --as raw."
+        guard.raise_if_blocking([replace(ignored, severity=severity, fix=fix)])
+
+
+def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> None:
+    """Unasked, only master weights are narrowed: a router's bias or a running mean may be fp32."""
+    saved = set(shards.tensors.values())
+    buffers = {shards.tensors[name] for name in shards.buffers if name in shards.tensors}
+    as_stored = buffers if shards.has_masters else saved
+    for name, recipe in draft.recipes.items():
+        is_kept_wide = recipe.source not in saved and recipe.dtype.bits > draft.dtype.bits
+        usual = recipe.source.dtype if recipe.source in as_stored or is_kept_wide else shards.dtype
+        if recipe.dtype.is_plain_float:
+            draft.recipes[name] = replace(recipe, dtype=asked or usual)
+    modelconfig.set_dtype(draft.config, asked or shards.dtype)
+
+
+def _drop_tied_head(draft: Draft) -> None:
+    """Any other second name stays, because only the model's code knows if it ties them again."""
+    if modelconfig.lookup(draft.config, "tie_word_embeddings") is True:
+        embeddings = [
+            draft.recipes[name].source for name in parameter_map.input_embeddings(draft.shapes())
+        ]
+        for name in [name for name in draft.recipes if parameter_map.is_head(name)]:
+            if draft.recipes[name].source in embeddings:
+                del draft.recipes[name]

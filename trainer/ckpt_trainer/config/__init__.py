@@ -1,0 +1,1 @@
+"""The settings of a run, and the files that they come from."""

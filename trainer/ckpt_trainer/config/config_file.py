@@ -1,0 +1,244 @@
+"""From YAML and `key=value` overrides to a checked config, and back."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import difflib
+import json
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ckpt.errors import CkptError
+from ckpt.formats import jsonfile
+from ckpt.formats.jsonfile import Json
+from ckpt.store import runs
+from ckpt.store.locate import PathLike
+from ckpt_trainer.config.settings import TrainConfig
+
+_FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
+# What other trainers call these.
+_ELSEWHERE = {
+    "model": "model_name_or_path",
+    "base_model": "model_name_or_path",
+    "dataset": "train_file",
+    "validation_file": "eval_file",
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "cutoff_len": "max_length",
+    "max_seq_length": "max_length",
+    "lora_rank": "lora.r",
+    "lora_r": "lora.r",
+    "lora_alpha": "lora.lora_alpha",
+    "lora_dropout": "lora.lora_dropout",
+    "target_modules": "lora.target_modules",
+    "adapter_name_or_path": "after` or `continue_from",
+    "resume_from_checkpoint": "--resume",
+    "trust_remote_code": "--trust-remote-code",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 3e-4 for text, and a folder named 2026-01-05 for a date.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+0123456789."),
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read(path: Path) -> Json:
+    if not path.is_file():
+        raise CkptError("not-found", f"The config {path} does not exist.", "Check the path.")
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        message = f"{path} does not hold settings of the form `key: value`."
+        raise CkptError("config-invalid", message, "Each colon needs a space after it.")
+    return settings
+
+
+def given(
+    config: PathLike | Mapping[str, Any] | TrainConfig, overrides: Iterable[str]
+) -> tuple[Json, str, Path | None]:
+    """The settings as the user gave them, what to call them, and the folder of their file."""
+    if isinstance(config, TrainConfig | Mapping):
+        settings = vars(config) if isinstance(config, TrainConfig) else config
+        return overridden(settings, overrides), "the config", None
+    path = Path(config)
+    settings = read(path)
+    if settings.get("lora", {}) is None and not runs.is_ours(path.parent):
+        message = f"In {path}, `lora:` is empty, which could mean a LoRA or none."
+        fix = "Write `lora: {}` for the defaults, or remove the line."
+        raise CkptError("config-invalid", message, fix)
+    return overridden(settings, overrides), str(path), path.parent
+
+
+def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> Json:
+    changed = copy.deepcopy(dict(settings))
+    for override in overrides:
+        path, equals, text = override.partition("=")
+        if not equals:
+            raise ValueError(f"{override!r} is not of the form key=value")
+        *outer, key = path.strip().lstrip("-").split(".")
+        section = changed
+        for name in outer:
+            if not isinstance(section.get(name), dict):
+                section[name] = {}
+            section = section[name]
+        is_text = not outer and key in ("model_name_or_path", "output_dir", "chat_template")
+        section[key] = text if is_text else _parse(text, override)
+    return changed
+
+
+def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
+    for key in (key for key in settings if key not in _FIELDS):
+        raise unknown_key(str(key), _FIELDS, source, _ELSEWHERE.get(key))
+    needed = ("model_name_or_path", "train_file", "output_dir")
+    if absent := [key for key in needed if settings.get(key) in (None, "")]:
+        raise CkptError(
+            "config-invalid", f"{source} does not set {', '.join(absent)}.", "Add that."
+        )
+    hints, values = typing.get_type_hints(TrainConfig), dict(settings)
+    if values.get("lora") is True:
+        values["lora"] = {}
+    elif values.get("lora") is False:
+        values["lora"] = None
+    if values.get("max_steps") == -1:  # which is how transformers leaves it unset
+        values["max_steps"] = None
+    for key, value in values.items():
+        try:
+            values[key] = _as(hints[key], value)
+        except ValueError as error:
+            message = f"In {source}, {key} is {value!r}, and must be {error}."
+            raise CkptError("config-invalid", message, "Correct it.") from None
+        least = _FIELDS[key].metadata.get("least")
+        if least is not None and values[key] is not None and values[key] < least:
+            bound = "above 0" if 0 < least < 1 else f"at least {least}"
+            raise CkptError(
+                "config-invalid",
+                f"In {source}, {key} is {value!r}, and must be {bound}.",
+                "Correct it.",
+            )
+    return TrainConfig(**values)
+
+
+def unknown_key(key: str, known: Iterable[str], source: str, meant: str | None = None) -> CkptError:
+    meant = meant or next(iter(difflib.get_close_matches(key.lower(), list(known), 1, 0.55)), None)
+    fix = f"Did you mean `{meant}`?" if meant else "The keys are listed in docs/training-config.md."
+    return CkptError("config-invalid", f"{source} has the unknown key `{key}`.", fix)
+
+
+def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
+    """With absolute inputs, so that it means the same from any working directory.
+
+    A relative input is looked for in the working directory, and then beside the config file.
+    """
+
+    def anchor(name: str) -> str:
+        for spelling in (name, name.replace("\\", "/")):
+            for start in (Path(), *([beside] if beside else [])):
+                if os.path.exists(path := start / os.path.expanduser(spelling)):  # noqa: PTH110, PTH111
+                    return os.path.abspath(path)  # noqa: PTH100
+        return name  # a Hub id, a template's text, or a mistake that its reader will name
+
+    template = config.chat_template
+    if template and "{" not in template:
+        template = Path(anchor(template)).read_text(encoding="utf-8-sig")
+    deepspeed = config.deepspeed
+    if isinstance(deepspeed, str):  # kept with the run, like the template
+        deepspeed = jsonfile.read(Path(anchor(deepspeed)))
+    return dataclasses.replace(
+        config,
+        deepspeed=deepspeed,
+        model_name_or_path=anchor(config.model_name_or_path),
+        train_file=tuple(map(anchor, config.train_file)),
+        eval_file=tuple(map(anchor, config.eval_file)),
+        after=tuple(map(anchor, config.after)),
+        continue_from=config.continue_from and anchor(config.continue_from),
+        chat_template=template,
+    )
+
+
+def as_json(config: TrainConfig) -> Json:
+    settings: Json = json.loads(json.dumps(dataclasses.asdict(config), default=sorted))
+    return settings
+
+
+def encode(config: TrainConfig) -> bytes:
+    header = f"{runs.RUN_CONFIG_MARK} wrote this, and resume-train reads it. Keep this line.\n"
+    return (header + yaml.safe_dump(as_json(config), sort_keys=False, allow_unicode=True)).encode()
+
+
+def _parse(text: bytes | str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        message = f"{source}{line} is not valid YAML: {error.problem}."
+        fix = "Indent with spaces, and put a Windows path in single quotes or in none."
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        message = f"{source} cannot be read as YAML: {' '.join(str(error).split())}."
+        fix = "Save it as UTF-8."
+    raise CkptError("config-invalid", message, fix)
+
+
+def _as(kind: Any, value: Any) -> Any:
+    """`value` as that type. The ValueError says what it should have been."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        is_mapping = isinstance(value, dict) and len(arguments) > 2  # of `str | dict | None`
+        return None if value is None else _as(arguments[is_mapping], value)
+    if origin is typing.Literal:
+        (value,) = (
+            value
+            if isinstance(value, list) and len(value) == 1
+            else ("none" if value == [] else value,)
+        )
+        if (text := str(value).strip().lower()) in arguments:
+            return text
+        raise ValueError(f"one of {', '.join(arguments)}")
+    if origin is tuple:
+        listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return tuple(_as(arguments[0], each) for each in listed)
+    if origin is dict:
+        if value is None or isinstance(value, dict):
+            return {_as(arguments[0], k): _as(arguments[1], v) for k, v in (value or {}).items()}
+        raise ValueError("a mapping such as {key: value}")
+    if kind is bool:
+        if (text := str(value).strip().lower()) in ("true", "false"):
+            return text == "true"
+        raise ValueError("true or false")
+    if kind in (int, float):
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not math.isfinite(number) or (kind is int and not number.is_integer()):
+            raise ValueError("a whole number" if kind is int else "a number")
+        return kind(number)
+    if kind is str:
+        if isinstance(value, os.PathLike | str) or type(value) is int:
+            return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        raise ValueError("text")
+    return value

@@ -1,0 +1,210 @@
+"""The settings of a run, under the names that transformers and PEFT use for the same things."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ckpt.errors import CkptError
+from ckpt.model import modelconfig
+
+Column = Literal["messages", "prompt", "input", "response", "system", "text"]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+
+
+def _setting(default: Any, doc: str, least: float | None = None) -> Any:
+    metadata = {"doc": doc, "least": least}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Only the first three are needed."""
+
+    model_name_or_path: str = field(
+        metadata={"doc": "A causal language model: a folder or a Hub id."}
+    )
+    train_file: tuple[str, ...] = field(
+        metadata={"doc": "One file or several: JSONL, JSON, CSV or Parquet."}
+    )
+    output_dir: str = field(metadata={"doc": "The run folder."})
+
+    lora: dict[str, Any] | None = _setting(
+        None, "Options of PEFT's `LoraConfig`. Left out, every weight is trained."
+    )
+    after: tuple[str, ...] = _setting((), "Earlier stages, which are merged into the model first.")
+    continue_from: str | None = _setting(None, "An adapter to train further, in place of `lora`.")
+    model_kwargs: dict[str, Any] = _setting(
+        {}, "Passed to `from_pretrained`. `use_kernels` is off unless it is set here."
+    )
+    attn_implementation: str | None = _setting(
+        None, "Such as `sdpa`, `eager` or `flash_attention_2`."
+    )
+
+    eval_file: tuple[str, ...] = _setting((), "Samples for the evaluation loss.")
+    columns: dict[Column, str] = _setting(
+        {}, "The names of columns that are not recognised by themselves."
+    )
+    chat_template: str | None = _setting(
+        None, "A Jinja template, or its file, in place of the model's."
+    )
+    max_length: int | None = _setting(
+        None, "Tokens in a sample. By default 2048, or the model's limit if that is lower.", 2
+    )
+    too_long: Literal["cut", "drop"] = _setting("cut", "What happens to a longer sample.")
+    shuffle: bool = _setting(True, "A new order in each epoch.")
+
+    max_steps: int | None = _setting(
+        None, "The length of the run. It overrules `num_train_epochs`.", 1
+    )
+    num_train_epochs: float = _setting(1.0, "The length of the run, in passes over the data.", 1e-9)
+    per_device_train_batch_size: int = _setting(4, "Samples in one forward pass.", 1)
+    per_device_eval_batch_size: int | None = _setting(None, "By default as in training.", 1)
+    gradient_accumulation_steps: int = _setting(1, "Forward passes in one step.", 1)
+
+    learning_rate: float | None = _setting(
+        None, "By default 2e-4 for LoRA and 2e-5 otherwise.", 1e-30
+    )
+    lr_scheduler_type: Schedule = _setting("linear", "One of transformers' schedules.")
+    lr_scheduler_kwargs: dict[str, Any] = _setting({}, "Its options, such as `min_lr_rate`.")
+    warmup_steps: int = _setting(0, "Steps in which the learning rate rises.", 0)
+    warmup_ratio: float = _setting(0.0, "The same, as a share of the run.", 0)
+    weight_decay: float = _setting(0.0, "For matrices. Biases and norms get none.", 0)
+    adam_beta1: float = _setting(0.9, "AdamW's.", 0)
+    adam_beta2: float = _setting(0.999, "AdamW's.", 0)
+    adam_epsilon: float = _setting(1e-8, "AdamW's.", 1e-30)
+    max_grad_norm: float = _setting(
+        1.0, "Gradients are clipped to this norm. 0 switches that off.", 0
+    )
+
+    bf16: bool = _setting(False, "Compute in bf16. Trained weights stay in fp32.")
+    fp16: bool = _setting(False, "Compute in fp16, with a loss scale.")
+    gradient_checkpointing: bool = _setting(False, "Recompute activations to save memory.")
+    zero_stage: int | None = _setting(
+        None, "1, 2 or 3 shards the run with DeepSpeed. With 0, every rank holds all of it.", 0
+    )
+    offload: Literal["none", "optimizer", "all"] | None = _setting(
+        None, "What ZeRO keeps in host memory. `all` adds the weights, and needs stage 3."
+    )
+    deepspeed: str | dict[str, Any] | None = _setting(
+        None, "DeepSpeed settings, or their JSON file. `zero_stage` and `offload` overrule them."
+    )
+    use_cpu: bool = _setting(False, "Leave the GPUs alone.")
+    seed: int = _setting(42, "For the LoRA's start, the order of the data and dropout.", 0)
+    full_determinism: bool = _setting(
+        False, "Deterministic CUDA kernels, which an exact resume on a GPU needs."
+    )
+
+    save_steps: int | None = _setting(
+        500, "Save every so many steps. A finished run always saves.", 1
+    )
+    save_minutes: float | None = _setting(
+        None, "Also save when this long has passed since the last save.", 1e-9
+    )
+    save_total_limit: int | None = _setting(
+        None, "Keep the last so many checkpoints, and the best.", 1
+    )
+    eval_steps: int | None = _setting(None, "By default, evaluate every `save_steps`.", 1)
+    logging_steps: int = _setting(
+        10, "Steps between lines, where there is no terminal for a bar.", 1
+    )
+    report_to: Literal["none", "tensorboard"] = _setting("none", "Besides `metrics.jsonl`.")
+
+    def __post_init__(self) -> None:
+        conflicts = {
+            "bf16 and fp16 cannot both be on": self.bf16 and self.fp16,
+            "continue_from brings its own LoRA, so lora must be left out": self.continue_from
+            and self.lora is not None,
+            "warmup_steps and warmup_ratio cannot both be set": self.warmup_steps
+            and self.warmup_ratio,
+            "the constant schedule has no warm-up: use constant_with_warmup": (
+                self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio)
+            ),
+            "warmup_ratio and Adam's betas must be below 1": max(
+                self.warmup_ratio, self.adam_beta1, self.adam_beta2
+            )
+            >= 1,
+            "the ZeRO stage must be 0, 1, 2 or 3": self.stage not in range(4),
+            "offload needs a zero_stage": self.offload not in (None, "none")
+            and not self.stage
+            and not isinstance(self.deepspeed, str),
+            "offload: all needs zero_stage: 3": self.offload == "all" and self.stage in (1, 2),
+            "seed must be below 2**31": self.seed >= 2**31,
+            "train_file names no file": not self.train_file,
+            "eval_steps needs an eval_file": self.eval_steps and not self.eval_file,
+            "only the --trust-remote-code flag lets a model's code run": "trust_remote_code"
+            in self.model_kwargs,
+            # The config is saved with every checkpoint.
+            "model_kwargs must hold no token: run `hf auth login`": {"token", "use_auth_token"}
+            & set(self.model_kwargs),
+            "model_kwargs cannot choose the dtype, the device or quantization": (
+                {
+                    "dtype",
+                    "torch_dtype",
+                    "device_map",
+                    "quantization_config",
+                    "load_in_4bit",
+                    "load_in_8bit",
+                }
+                & set(self.model_kwargs)
+            ),
+        }
+        for reason in (reason for reason, applies in conflicts.items() if applies):
+            raise CkptError("config-invalid", f"In the config, {reason}.", "Correct the config.")
+
+    @property
+    def is_lora(self) -> bool:
+        return self.lora is not None or self.continue_from is not None
+
+    @property
+    def bytes_per_value(self) -> int:
+        """In the arithmetic."""
+        return 2 if self.bf16 or self.fp16 else 4
+
+    def longest_sample(self, model_config: dict[str, Any]) -> int:
+        limit = modelconfig.lookup(model_config, "max_position_embeddings", "n_positions")
+        return self.max_length or min(2048, limit if type(limit) is int else 2048)
+
+    @property
+    def deepspeed_json(self) -> dict[str, Any]:
+        """Empty until the file has been read."""
+        return self.deepspeed if isinstance(self.deepspeed, dict) else {}
+
+    @property
+    def stage(self) -> int:
+        stage: int = self._zero_section.get("stage", 0)
+        return stage if self.zero_stage is None else self.zero_stage
+
+    @property
+    def offloaded(self) -> str:
+        def is_on(key: str) -> bool:
+            section = self._zero_section.get(key)
+            return isinstance(section, dict) and section.get("device", "none") != "none"
+
+        if self.offload or not self.stage:
+            return self.offload or "none"
+        if self.stage == 3 and is_on("offload_param"):
+            return "all"
+        is_legacy = self._zero_section.get("cpu_offload")
+        return "optimizer" if is_on("offload_optimizer") or is_legacy else "none"
+
+    @property
+    def _zero_section(self) -> dict[str, Any]:
+        section = self.deepspeed_json.get("zero_optimization")
+        return section if isinstance(section, dict) else {}
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.learning_rate or (2e-4 if self.is_lora else 2e-5)

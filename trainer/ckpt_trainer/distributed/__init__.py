@@ -1,0 +1,1 @@
+"""Starting the ranks, and keeping them in agreement."""

@@ -1,0 +1,146 @@
+"""Taking over a checkpoint of transformers' Trainer: the settings of the run that goes on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt.formats import filenames
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.torch import torchfile
+from ckpt.formats.torch.unpickle import Inert
+from ckpt.model import modelconfig
+from ckpt.store import locate, trainers
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.locate import PathLike
+from ckpt.store.runs import Run
+from ckpt_trainer.config.settings import Schedule
+from ckpt_trainer.job import Takeover
+
+# The only ones that are read: the file can also hold a token.
+_CARRIED = """
+    learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio weight_decay
+    adam_beta1 adam_beta2 adam_epsilon max_grad_norm per_device_train_batch_size
+    gradient_accumulation_steps
+    """.split()
+_BATCH, _PASSES = "per_device_train_batch_size", "gradient_accumulation_steps"
+_ALTERNATIVES = (
+    {"warmup_steps", "warmup_ratio"},
+    {"max_steps", "num_train_epochs"},
+    {"lr_scheduler_type", "lr_scheduler_kwargs"},
+)
+_OTHER_SENSES = ("vision_config", "visual", "audio_config", "mm_vision_tower", "use_backbone_lora")
+
+
+def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json]:
+    """Also returns the new run's settings: those that are given, over the Trainer's own."""
+    source = _source(spec)
+    history = source.history
+    if history is None or history.step is None:
+        message = f"{source.name} has no {filenames.TRAINER_STATE}, so its step is not known."
+        fix = "To start a new run from its weights, use continue_from or model_name_or_path."
+        raise CkptError("wrong-kind", message, fix)
+    refuse_untrainable(source, source.config)
+    theirs = _arguments(source.home)
+    if history.max_steps:
+        theirs["max_steps"] = history.max_steps
+    if theirs.get("lr_scheduler_type", "linear") not in get_args(Schedule):
+        del theirs["lr_scheduler_type"]
+    samples = _share_out(theirs, source, ranks)
+    overruled = set(given).union(*(keys for keys in _ALTERNATIVES if keys & given.keys()))
+    kept = {key: value for key, value in theirs.items() if key not in overruled}
+    notes = [*source.notes]
+    if kept:
+        listed = ", ".join(f"{key}={value}" for key, value in kept.items() if value != {})
+        notes.append(f"From the Trainer's own settings: {listed}.")
+    notes += [
+        f"{key} is now {given[key]!r}, and was {value!r}."
+        for key, value in theirs.items()
+        if given.get(key, value) != value and key != _PASSES
+    ]
+    takeover = Takeover(str(source.folder.resolve()), history.step, samples, tuple(notes))
+    return takeover, {**kept, **given, **_what_is_trained(source, given)}
+
+
+def refuse_untrainable(source: Checkpoint, model_config: Json | None) -> None:
+    config, adapter = model_config or {}, source.adapter_config or {}
+    architecture = modelconfig.architecture(config) or ""
+    reasons = {
+        "its model also takes images or sound": any(key in config for key in _OTHER_SENSES),
+        "it trains a prefix": config.get("pre_seq_len"),
+        f"its method is {adapter.get('peft_type')}": adapter.get("peft_type", "LORA") != "LORA",
+        f"its task is {adapter.get('task_type')}": adapter.get("task_type")
+        not in (None, "CAUSAL_LM"),
+        f"its model is a {architecture}": config.get("is_encoder_decoder")
+        or architecture.endswith(("Classification", "MaskedLM", "QuestionAnswering")),
+        "it trains a reward model": (source.home / "value_head.safetensors").exists(),
+    }
+    for reason in (reason for reason, applies in reasons.items() if applies):
+        trainer = trainers.identify(source) or trainers.TRANSFORMERS
+        raise CkptError(
+            "wrong-kind",
+            f"ckpt train fine-tunes causal language models on text, and cannot take over "
+            f"{source.name}: {reason}.",
+            f"Resume it in {trainer.name}: {trainer.resume_command(source.home)}",
+        )
+
+
+def _source(spec: PathLike | None) -> Checkpoint:
+    found = locate.survey(spec)
+    if isinstance(found, Run):  # whose final weights have no optimizer beside them
+        newest = found.newest_whole.checkpoint if found.newest_whole else found.newest_with_shards
+        spec = newest.folder if newest else spec
+    source = locate.checkpoint(spec, "resume-train", prefer_adapter=True)
+    if source.training:
+        message = f"{source.name} is a checkpoint of ckpt train, whose run has its own config."
+        raise CkptError("wrong-kind", message, wording.command("resume-train", source.name))
+    return source
+
+
+def _share_out(theirs: Json, source: Checkpoint, ranks: int) -> int | None:
+    """Returns the samples of a step, and keeps them on other ranks where they divide."""
+    if _BATCH not in theirs or _PASSES not in theirs:
+        return None
+    their_ranks = (
+        source.shards.ranks if source.shards else len(list(source.home.glob("rng_state_*")))
+    )
+    passes = theirs[_PASSES] * max(1, their_ranks)
+    theirs[_PASSES] = max(1, round(passes / ranks))
+    return int(theirs[_BATCH] * passes)
+
+
+def _what_is_trained(source: Checkpoint, given: Mapping[str, Any]) -> Json:
+    lora, saved = given.get("lora"), source.adapter_config or {}
+    if given.get("continue_from") or (source.kind != "adapter" and lora not in (None, False)):
+        message = (
+            f"The config sets lora or continue_from, and {source.name} decides what is trained."
+        )
+        raise CkptError("config-invalid", message, "Leave that out.")
+    if source.kind != "adapter":
+        return {}
+    for key, value in lora.items() if isinstance(lora, dict) else ():
+        ours, theirs = (sorted(v) if isinstance(v, list) else v for v in (value, saved.get(key)))
+        if ours != theirs and value != "all-linear":  # which is saved as the names that it found
+            message = f"The config has lora.{key}={value!r}, and {source.name} has {theirs!r}."
+            raise CkptError("config-invalid", message, "Leave `lora` out: the checkpoint has it.")
+    return {"lora": None, "continue_from": str(source.folder.resolve())}
+
+
+def _arguments(home: Path) -> Json:
+    """Read as data, like every pickle."""
+    path = home / "training_args.bin"
+    saved = getattr(torchfile.read(path).root, "state", None) if path.is_file() else None
+    found = {key: saved.get(key) for key in _CARRIED} if isinstance(saved, dict) else {}
+    if isinstance(kind := found.get("lr_scheduler_type"), Inert):  # a member of an enum
+        found["lr_scheduler_type"] = str(kind.arguments[-1]).lower()
+    found = {k: v for k, v in found.items() if isinstance(v, int | float | str | dict)}
+    # transformers 5 takes a share of the run under either name.
+    warmup = found.pop("warmup_steps", 0) or found.get("warmup_ratio", 0)
+    found.pop("warmup_ratio", None)
+    if warmup and found.get("lr_scheduler_type") != "constant":
+        found |= {"warmup_ratio": warmup} if warmup < 1 else {"warmup_steps": math.floor(warmup)}
+    return found

@@ -1,0 +1,228 @@
+"""`estimate`: whether a run fits in memory, with no weights and no GPU."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ckpt import wording
+from ckpt.errors import plain_errors
+from ckpt.formats import filenames, jsonfile
+from ckpt.model import modelconfig
+from ckpt.store import locate, runs
+from ckpt.store.locate import PathLike
+from ckpt.store.manifest import Training
+from ckpt_trainer.config import config_file
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.data import rows
+from ckpt_trainer.memory import advice, rules
+from ckpt_trainer.memory.advice import Suggestion
+from ckpt_trainer.memory.estimator import MemoryEstimator
+from ckpt_trainer.memory.footprint import MemorySplit
+from ckpt_trainer.setup import origin, run_folder
+from ckpt_trainer.step.schedule import Progress
+
+_GPUS = re.compile(r"(?:([0-9]{1,5})\s*[x\u00d7*]\s*)?([0-9]+\.?[0-9]*)\s*G(?:i?B)?", re.I)
+_CONTEXT_BYTES = 1 << 30  # CUDA's context, and the workspaces of cuBLAS and NCCL
+_USABLE = 0.9  # of the rest, since the allocator's blocks are never all full
+_UNSET = "(none)"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    model: str
+    method: Literal["traced", "formula"]
+    parameters: int
+    trained_parameters: int
+    strategy: str  # such as "ZeRO-2"
+    precision: Literal["fp32", "bf16", "fp16"]
+    gpus: int
+    batch_size: int
+    length: int
+    gpu_bytes: int  # on each GPU
+    gpu: MemorySplit
+    host_bytes: int  # for all ranks together
+    host: MemorySplit
+    checkpoint_bytes: int
+    run_bytes: int | None  # None where the run's length is not known
+    capacity_bytes: int | None
+    verdict: Literal["fits", "tight", "does-not-fit"] | None
+    largest: str  # the name of the largest term on a GPU
+    suggestions: tuple[Suggestion, ...]
+    notes: tuple[str, ...]
+
+
+@plain_errors()
+def estimate(
+    source: PathLike | Mapping[str, Any] | TrainConfig, *overrides: str, gpus: str | None = None
+) -> Estimate:
+    """The peak memory of training a model, a config or a run, with `key=value` overrides.
+
+    `gpus`, such as "4x24GB", adds a verdict, and the cheapest changes that would fit.
+    """
+    count, capacity = parse_gpus(gpus) if gpus else (None, None)
+    config, run, saved = _read(source, overrides)
+    ranks = count or (saved.world_size if saved else 1)
+    longest = None if any(each.startswith("max_length") for each in overrides) else _longest(run)
+    estimator = estimator_for(config, ranks, longest, run)
+    config = with_adapter_found(config, run)
+    counts, gpu, host = (
+        estimator.counts(config),
+        estimator.on_device(config),
+        estimator.on_host(config),
+    )
+    verdict: Literal["fits", "tight", "does-not-fit"] | None = None
+    suggestions: list[Suggestion] = []
+    if capacity is not None:
+        verdict = "fits"
+        if gpu.total > room(capacity):
+            verdict = "tight" if gpu.total <= capacity - _CONTEXT_BYTES else "does-not-fit"
+            suggestions = advice.suggest(
+                estimator, config, room(capacity), may_switch_to_lora=not saved
+            )
+    one_checkpoint = rules.checkpoint_bytes(config, counts)
+    kept = _checkpoints_kept(config, ranks, saved)
+    terms = asdict(gpu)
+    return Estimate(
+        model=config.model_name_or_path,
+        method="formula" if estimator.untraceable else "traced",
+        parameters=counts.parameters,
+        trained_parameters=counts.trained,
+        strategy=_strategy(config, ranks),
+        precision="bf16" if config.bf16 else "fp16" if config.fp16 else "fp32",
+        gpus=ranks,
+        batch_size=config.per_device_train_batch_size,
+        length=estimator.length(config),
+        gpu_bytes=gpu.total,
+        gpu=gpu,
+        host_bytes=host.total,
+        host=host,
+        checkpoint_bytes=one_checkpoint,
+        run_bytes=kept and kept * one_checkpoint,
+        capacity_bytes=capacity,
+        verdict=verdict,
+        largest=max(terms, key=terms.__getitem__),
+        suggestions=tuple(suggestions),
+        notes=tuple(_explanations(estimator, config, gpu, capacity if verdict != "fits" else None)),
+    )
+
+
+def parse_gpus(text: str) -> tuple[int, int]:
+    """Their number, and the bytes of each. A card that is sold as 24 GB has 24 GiB."""
+    match = _GPUS.fullmatch(text.strip())
+    if not match or int(match[1] or 1) < 1 or not 0 < float(match[2]) < 1e6:
+        raise ValueError(f"{text!r} does not describe GPUs, as 4x24GB or 80GB does")
+    return int(match[1] or 1), int(float(match[2]) * 2**30)
+
+
+def room(capacity_bytes: int) -> int:
+    """What tensors can safely take of a GPU."""
+    return int(_USABLE * (capacity_bytes - _CONTEXT_BYTES))
+
+
+def estimator_for(
+    config: TrainConfig, ranks: int, longest: int | None, run: Path | None
+) -> MemoryEstimator:
+    folder = locate.model_config_folder(config.model_name_or_path)
+    return MemoryEstimator(folder, with_adapter_found(config, run), ranks, longest)
+
+
+def with_adapter_found(config: TrainConfig, run: Path | None) -> TrainConfig:
+    """With `continue_from` as the folder of its config, wherever that has gone."""
+    if not config.continue_from:
+        return config
+    folder = run / filenames.PARENTS / origin.CONTINUED if run else None
+    if folder is None or not folder.is_dir():
+        folder = locate.checkpoint(config.continue_from, "estimate", prefer_adapter=True).folder
+    return replace(config, continue_from=str(folder))
+
+
+def _read(
+    source: PathLike | Mapping[str, Any] | TrainConfig, overrides: tuple[str, ...]
+) -> tuple[TrainConfig, Path | None, Training | None]:
+    run, saved = None, None
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        run = next((p for p in (path, path.resolve().parent) if _is_run_of(p, path)), None)
+        if run:
+            source, found = run / filenames.RUN_CONFIG, runs.Run.at(run)
+            saved = found.newest_whole.checkpoint.training if found and found.newest_whole else None
+        elif path.suffix.lower() not in (".yaml", ".yml") and (
+            not path.is_file() or path.name == filenames.CONFIG
+        ):
+            source = {"model_name_or_path": str(path.parent if path.is_file() else source)}
+    settings, name, beside = config_file.given(source, overrides)
+    settings = {"train_file": _UNSET, "output_dir": _UNSET, **settings}
+    config = config_file.anchored(config_file.build(settings, name), beside)
+    if run and saved:
+        moved = locate.after_move(config.model_name_or_path, saved.folder, run)
+        config = replace(config, model_name_or_path=moved)
+    return config, run, saved
+
+
+def _is_run_of(folder: Path, named: Path) -> bool:
+    return runs.is_ours(folder) and (folder == named or named.name.startswith("checkpoint-"))
+
+
+def _longest(run: Path | None) -> int | None:
+    summary = run and jsonfile.read_optional(run / run_folder.TOKENIZED / "train/summary.json")
+    return int(summary["longest"]["tokens"]) if isinstance(summary, dict) else None
+
+
+def _checkpoints_kept(config: TrainConfig, ranks: int, saved: Training | None) -> int | None:
+    """At the most: with the best one, and with a new one before an old one goes."""
+    limit = config.save_total_limit and config.save_total_limit + 1 + bool(config.eval_file)
+    paths, samples = [Path(name) for name in config.train_file], 0
+    if config.save_minutes:
+        return limit
+    if not (config.max_steps or saved):
+        if not all(path.is_file() for path in paths):
+            return limit
+        samples = sum(1 for path in paths for _ in rows.read(path))
+    steps = Progress.of(config, ranks, samples, saved).total_steps
+    saves = math.ceil(steps / (config.save_steps or steps or 1))
+    return min(saves, limit or saves)
+
+
+def _strategy(config: TrainConfig, ranks: int) -> str:
+    if not config.stage:
+        return "DDP" if ranks > 1 else "one device"
+    offloaded = {"optimizer": " with the optimizer offloaded", "all": " with full offload"}
+    return f"ZeRO-{config.stage}{offloaded.get(config.offloaded, '')}"
+
+
+def _explanations(
+    estimator: MemoryEstimator, config: TrainConfig, gpu: MemorySplit, capacity: int | None
+) -> Iterator[str]:
+    """`capacity` is given where the run does not simply fit."""
+    if estimator.untraceable:
+        yield (
+            f"The model could not be traced: {estimator.untraceable.rstrip('.')}. These figures "
+            "are from a formula for a usual decoder of its sizes, so leave a wider margin."
+        )
+    if modelconfig.quantization(estimator.settings):
+        yield "The model is quantized. These figures are for plain weights, as ckpt train needs."
+    if capacity is None:
+        return
+    if estimator.ranks > 1:
+        whole = ["weights", "gradients", "optimizer state"][: 3 - config.stage]
+        yield (
+            f"{estimator.ranks} cards do not add up to one of "
+            f"{wording.memory(estimator.ranks * capacity)}: "
+            f"under {_strategy(config, estimator.ranks)}, each holds "
+            + (f"all of the {', '.join(whole)}, and " if whole else "")
+            + "the activations and logits of its own batch, which ZeRO never shards."
+        )
+    fixed = estimator.on_device(config, with_passes=False).total
+    if fixed > room(capacity):
+        yield (
+            f"No batch size or length can help: {wording.memory(fixed)} of the "
+            f"{wording.memory(gpu.total)} are needed whatever the batch."
+        )
+    elif config.per_device_train_batch_size == 1:
+        yield "A pass is down to one sample, and more accumulation does not make it smaller."

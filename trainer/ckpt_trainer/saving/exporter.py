@@ -1,0 +1,142 @@
+"""The part of a checkpoint that PEFT or transformers loads as it is."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
+from ckpt.engine.recipes import Recipe
+from ckpt.errors import CkptError
+from ckpt.formats import filenames, jsonfile
+from ckpt.formats.ranks.training_state import SavedState
+from ckpt.formats.tensor import LazyTensor
+from ckpt.model import modelconfig, tokenizer
+from ckpt.model.companions import Companions
+from ckpt.planning import adapter_files
+from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Manifest
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.setup.origin import CONTINUED, Origin
+from ckpt_trainer.strategies import tensors
+from ckpt_trainer.strategies.strategy import Strategy, compute_dtype
+
+
+class WeightExporter:
+    def __init__(
+        self, strategy: Strategy, config: TrainConfig, folder: Path, origin: Origin
+    ) -> None:
+        """`folder` is what the model was loaded from. It may be gone by the time of a save."""
+        model, self._config = strategy.model, config
+        live = model.state_dict(keep_vars=True)
+        if config.is_lora:
+            state = peft.get_peft_model_state_dict(model, live, save_embedding_layers=False)
+            state.update(_frozen_extras(live, config, state))
+            files = adapter_files.companions_of(folder)
+            if origin.tokenizer_home:
+                files = adapter_files.companions_of(origin.tokenizer_home, files)
+            files[filenames.ADAPTER_CONFIG] = _adapter_config(model, origin)
+        else:
+            # A tied weight is stored under its first name only.
+            seen: dict[int, tuple[str, torch.Tensor]] = {}
+            for name, tensor in live.items():
+                seen.setdefault(id(tensor), (name, tensor))
+            state = dict(seen.values())
+            companions = Companions(Checkpoint.at(folder))
+            if origin.tokenizer_home:
+                companions.take_changes_from(origin.tokenizer_home)
+            files = {n: f for n, f in companions.files.items() if not filenames.may_hold_tensors(n)}
+            files[filenames.CONFIG] = _model_config(model, folder, compute_dtype(config))
+        if config.chat_template:
+            files[tokenizer.TEMPLATE] = config.chat_template.encode()
+        self._files = {n: f if isinstance(f, bytes) else f.read_bytes() for n, f in files.items()}
+
+        trained = {id(parameter): name for name, parameter in strategy.parameters.items()}
+        self._trained = {key: trained[id(t)] for key, t in state.items() if id(t) in trained}
+        self._others = {
+            key: strategy.whole(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
+            for key, tensor in state.items()
+            if key not in self._trained
+        }
+        self._shapes = strategy.shapes
+        if unsaved := sorted(strategy.parameters.keys() - self._trained.values()):
+            message = f"{unsaved[0]} would be trained, and PEFT would not save it."
+            raise CkptError("config-invalid", message, "Check the options under `lora`.")
+
+    def copy_others(self) -> dict[str, torch.Tensor]:
+        """Buffers, which a forward pass may change while a save is being written."""
+        return {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._others.items()}
+
+    def plan(self, state: SavedState, others: Mapping[str, torch.Tensor]) -> Plan:
+        """Streamed from the slices that the ranks have written, so that none holds the whole."""
+        is_lora, plan = self._config.is_lora, Plan(Manifest("share"), other_files=dict(self._files))
+        dtype = None if is_lora else tensors.stored_dtype(compute_dtype(self._config))
+        recipes = {key: Recipe.copy_of(tensors.lazy(tensor)) for key, tensor in others.items()}
+        for key, name in self._trained.items():
+            recipes[key] = Recipe.cast(state.whole("master", name), dtype)
+        if is_lora:
+            plan.add_weights("adapter_model", recipes)
+        else:
+            plan.add_weights("model", recipes, DEFAULT_SHARD_BYTES)
+        return plan
+
+    def weights_in(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+        """By the names of the parameters."""
+        stored = checkpoint.tensors
+        for key, name in self._trained.items():
+            if key not in stored or stored[key].shape != self._shapes[name]:
+                raise other_parameters(checkpoint, name)
+        return {name: stored[key] for key, name in self._trained.items()}
+
+
+def other_parameters(checkpoint: Checkpoint, name: str) -> CkptError:
+    message = (
+        f"{checkpoint.name} and the model as it is now do not train the same parameters, such as "
+        f"{name}."
+    )
+    return CkptError(
+        "base-mismatch",
+        message,
+        "Resume with the model, and the versions of transformers and PEFT, that its ckpt.json "
+        "lists.",
+    )
+
+
+def _frozen_extras(
+    live: Mapping[str, Any], config: TrainConfig, state: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    """What a continued adapter brought besides its trainable tensors, such as a side file's."""
+    if not config.continue_from:
+        return {}
+    brought = Checkpoint.at(Path(config.output_dir, filenames.PARENTS, CONTINUED)).tensors
+    if stray := sorted(brought.keys() - state.keys() - live.keys()):
+        message = f"PEFT did not load {stray[0]} from {config.continue_from}."
+        raise CkptError("adapter-unmatched", message, "Give it in `after`, which maps its names.")
+    return {key: live[key] for key in brought if key not in state}
+
+
+def _adapter_config(model: Any, origin: Origin) -> bytes:
+    settings = json.loads(json.dumps(model.peft_config["default"].to_dict(), default=sorted))
+    # With no base named, no other tool can silently put a later stage on the bare model.
+    name, revision = (
+        (None, None) if origin.has_stages else (origin.start.name, origin.start.revision)
+    )
+    return jsonfile.encode(
+        {**settings, "base_model_name_or_path": name, "revision": revision, "inference_mode": True}
+    )
+
+
+def _model_config(model: Any, folder: Path, dtype: torch.dtype) -> bytes:
+    settings = json.loads(model.config.to_json_string())
+    # With this, transformers 4 would load it with eager attention.
+    settings.pop("_attn_implementation_autoset", None)
+    settings["architectures"] = [type(model).__name__]
+    if auto_map := jsonfile.read(folder / filenames.CONFIG).get("auto_map"):
+        settings["auto_map"] = auto_map
+    modelconfig.set_dtype(settings, tensors.stored_dtype(dtype))
+    return jsonfile.encode(settings)

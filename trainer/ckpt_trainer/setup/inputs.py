@@ -1,0 +1,139 @@
+"""What the first rank works out for all: the model to load, and the tokenized data."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckpt.adapters.config import LoraConfig
+from ckpt.checks import foreign
+from ckpt.checks.guard import Guard
+from ckpt.errors import CkptError
+from ckpt.formats import filenames
+from ckpt.formats.jsonfile import Json
+from ckpt.model import architecture, modelconfig
+from ckpt.model.tokenizer import Tokenizer
+from ckpt.store import locate
+from ckpt.store.checkpoint import Checkpoint
+from ckpt_trainer.config import config_file, deepspeed_config
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.data.store import Dataset, Preparation
+from ckpt_trainer.hf_trainer import takeover
+from ckpt_trainer.job import Job, Note, Takeover
+from ckpt_trainer.setup import model, origin, run_folder
+from ckpt_trainer.setup.origin import Origin
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: TrainConfig
+    run_id: str
+    origin: Origin
+    data: Dataset
+    eval_data: Dataset | None
+    pad_id: int
+    deepspeed: Json  # its settings
+
+
+def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> Inputs:
+    config, folder, guard = job.config, Path(job.config.output_dir), Guard(job.allow)
+    saved = checkpoint.training if checkpoint else None
+    if checkpoint and saved:
+        config = run_folder.reconciled(config, saved, note)
+        if not job.weights_only:
+            run_folder.check_has_state(checkpoint)
+    elif run_folder.has_started(folder):
+        note(f"{folder} has no checkpoint yet, so it starts at step 1.")
+    if job.takeover:
+        _check_takeover(job.takeover, job.weights_only, guard, note)
+    if config.lora is not None:
+        _note_if_unmergeable(config, note)
+    if checkpoint and checkpoint.manifest and saved and not config.is_lora:
+        start = Origin(
+            saved.start, checkpoint.manifest.lineage, str(checkpoint.folder)
+        )  # it is the model
+    else:
+        start = origin.prepare(
+            config,
+            folder,
+            saved.start if saved else None,
+            not run_folder.has_started(folder),
+            guard,
+            note,
+        )
+        _check_same_stages(start, checkpoint)
+    home = job.takeover.checkpoint.home if job.takeover else None
+    home = folder / filenames.PARENTS / origin.CONTINUED if config.continue_from else home
+    if home and (theirs := Tokenizer(home)).exists and theirs.vocabulary_files():
+        start = replace(start, tokenizer_home=home)
+    for each in list(guard.warnings):
+        if job.takeover and each.code == "base-mismatch":  # a resume, and no move to another base
+            guard.refuse(each.code, each.message, "Give that base with model_name_or_path=...")
+        note(f"Warning: {each.message}")
+
+    source = locate.checkpoint(start.model, "train")
+    settings = source.config or {}
+    if job.takeover:
+        takeover.refuse_untrainable(job.takeover.checkpoint, settings)
+    deepspeed = deepspeed_config.resolve(config, ranks, settings) if config.stage else {}
+    with architecture.quiet():
+        tokenizer = model.load_tokenizer(
+            start.tokenizer_home or source.folder, config, job.trust_remote_code
+        )
+    longest = config.longest_sample(settings)
+    preparation = Preparation(
+        config, tokenizer, longest, modelconfig.vocabulary_size(settings), note
+    )
+    expected = saved.data if saved and "data-changed" not in guard.allow else None
+    tokenized = folder / run_folder.TOKENIZED
+    data = preparation.prepare(config.train_file, tokenized / "train", expected)
+    if saved and data.identity != saved.data:
+        note("Warning: the data has changed, so samples may be repeated or skipped.")
+    eval_data = (
+        preparation.prepare(config.eval_file, tokenized / "eval") if config.eval_file else None
+    )
+    pad_id = next((n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id) if n is not None), 0)
+    pad_id = pad_id if pad_id < (preparation.vocabulary or pad_id + 1) else 0
+    return Inputs(
+        config,
+        saved.run if saved else secrets.token_hex(8),
+        start,
+        data,
+        eval_data,
+        pad_id,
+        deepspeed,
+    )
+
+
+def _check_takeover(taken: Takeover, weights_only: bool, guard: Guard, note: Note) -> None:
+    source = taken.checkpoint
+    source = source.as_sharded() if source.shard_folders else source  # its adapter may be hollow
+    if fault := foreign.fault(foreign.verify(source, with_state=not weights_only), guard.allow):
+        guard.raise_if_blocking([fault])
+    for text in taken.notes:
+        note(text)
+
+
+def _check_same_stages(start: Origin, checkpoint: Checkpoint | None) -> None:
+    if checkpoint is None or checkpoint.manifest is None:
+        return
+    if start.has_stages and start.lineage.adapters != checkpoint.manifest.lineage.adapters[:-1]:
+        message = (
+            f"The run's copies of the earlier stages are not what {checkpoint.name} was trained on."
+        )
+        raise CkptError("stage-missing", message, f"Restore the run's {filenames.PARENTS} folder.")
+
+
+def _note_if_unmergeable(config: TrainConfig, note: Note) -> None:
+    model.lora_config(config)  # wrong options fail now, and not after the model has loaded
+    described = LoraConfig(config_file.as_json(config)["lora"], "`lora` in the config")
+    if method := described.base_altering_init:
+        note(
+            f"Warning: {method} changes the base, so `ckpt merge` will not take this adapter as "
+            "it is."
+        )
+    try:
+        described.check_mergeable()
+    except CkptError as error:
+        note(f"Warning: {error.message}")

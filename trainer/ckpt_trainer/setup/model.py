@@ -1,0 +1,235 @@
+"""Loading the model and its tokenizer, and wrapping it in LoRA exactly once."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt.formats.dtypes import F32
+from ckpt.formats.jsonfile import Json
+from ckpt.formats.tensor import Tensors, main_dtype
+from ckpt.store.checkpoint import Checkpoint
+from ckpt_trainer.config import config_file
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.distributed.ranks import Ranks
+from ckpt_trainer.failures import blamed_on
+from ckpt_trainer.strategies import stored_weights, tensors, zero
+from ckpt_trainer.strategies.strategy import compute_dtype
+
+# As transformers 4 named them. PEFT moves these to the fused parameters of transformers 5.
+_EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+_LORA_DEFAULTS = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
+def lora_config(config: TrainConfig) -> Any:
+    assert config.lora is not None
+    known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    for key in (key for key in config.lora if key not in known):
+        meant = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}.get(key)
+        raise config_file.unknown_key(key, known, "`lora` in the config", meant)
+    options = {**_LORA_DEFAULTS, **config.lora}
+    rank, alpha = options["r"], options.setdefault("lora_alpha", 2 * options["r"])
+    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or alpha <= 0:
+        message = f"In the config, lora has r {rank!r} and lora_alpha {alpha!r}."
+        raise CkptError(
+            "config-invalid", message, "Both must be numbers above 0, and r a whole one."
+        )
+    with blamed_on("config-invalid", "PEFT rejects the options under `lora`", "Correct them."):
+        return peft.LoraConfig(**options)
+
+
+def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -> Any:
+    with blamed_on(
+        "model-unloadable", f"The tokenizer of {config.model_name_or_path} does not load"
+    ):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code
+        )
+    if config.chat_template:
+        tokenizer.chat_template = config.chat_template
+    return tokenizer
+
+
+def asks_for_hub_kernels(config: TrainConfig) -> bool:
+    """An attention implementation such as `kernels-community/flash-attn2` is one too."""
+    return bool(config.model_kwargs.get("use_kernels")) or "/" in (config.attn_implementation or "")
+
+
+def load(
+    folder: Path, config: TrainConfig, ranks: Ranks, settings: Json, trust_remote_code: bool
+) -> Any:
+    """`settings` are DeepSpeed's."""
+    with blamed_on(
+        "model-unloadable", f"{config.model_name_or_path} does not load as a causal language model"
+    ):
+        if config.stage == 3:
+            described, options = read_config(folder, config, trust_remote_code)
+            with zero.partitioning(settings):
+                model = build_empty(described, config, trust_remote_code, options)
+            absent = _fill_partitions(model, Checkpoint.at(folder), ranks)
+        else:
+            model, info = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **_options(config),
+                **_without_kernels(config),
+            )
+            absent = sorted(info["missing_keys"])
+    if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        message = (
+            f"{config.model_name_or_path} wraps itself in PEFT as it loads, and would be wrapped "
+            "twice."
+        )
+        raise CkptError("key-double-wrap", message, "Switch that off in its config.json.")
+    if absent:
+        message = (
+            f"{config.model_name_or_path} lacks {wording.some(absent)}, which would be random."
+        )
+        raise CkptError("tensor-missing", message, "Start from a whole causal language model.")
+    if config.stage < 3:
+        model.to(ranks.device)
+    if config.model_kwargs.get("use_kernels"):
+        # Only now, since the device and the training mode decide which kernels fit.
+        with blamed_on("model-unloadable", "The Hub's kernels do not load", "Remove use_kernels."):
+            model.train().set_use_kernels(True)
+    return model
+
+
+def _without_kernels(config: TrainConfig) -> Json:
+    """`model_kwargs` with `use_kernels` off, in the versions of transformers that have it."""
+    options = {key: value for key, value in config.model_kwargs.items() if key != "use_kernels"}
+    if hasattr(transformers.PreTrainedModel, "use_kernels"):
+        options["use_kernels"] = False
+    return options
+
+
+def read_config(folder: Path, config: TrainConfig, trust_remote_code: bool) -> tuple[Any, Json]:
+    """The model's config under `model_kwargs`, and those of them that are for its constructor."""
+    described, options = transformers.AutoConfig.from_pretrained(
+        folder,
+        return_unused_kwargs=True,
+        trust_remote_code=trust_remote_code,
+        **config.model_kwargs,
+    )
+    for_constructor = config.model_kwargs.keys() & options.keys() - {"use_kernels"}
+    return described, {key: options[key] for key in for_constructor}
+
+
+def build_empty(described: Any, config: TrainConfig, trust_remote_code: bool, options: Json) -> Any:
+    """Without the minutes that random weights take."""
+    module = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
+    with importlib.import_module(f"transformers.{module}").no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(
+            described, trust_remote_code=trust_remote_code, **_options(config), **options
+        )
+    model.tie_weights()
+    return model
+
+
+def _options(config: TrainConfig) -> Json:
+    is_its_own_master = not config.is_lora and not config.stage
+    options: Json = {"torch_dtype": torch.float32 if is_its_own_master else compute_dtype(config)}
+    if config.attn_implementation:
+        options["attn_implementation"] = config.attn_implementation
+    return options
+
+
+def _fill_partitions(model: Any, saved: Checkpoint, ranks: Ranks) -> list[str]:
+    """Each rank reads its own share, where transformers would read everything on the first.
+
+    Returns the parameters that the files lack.
+    """
+    stored = stored_weights.of(model, saved)
+    for name, parameter in model.named_parameters():
+        if name in stored:
+            zero.fill_partition(parameter, stored[name], ranks)
+    for name, buffer in model.named_buffers():
+        buffer.data = (tensors.fill(buffer, stored[name]) if name in stored else buffer).to(
+            ranks.device
+        )
+    return [name for name, _ in model.named_parameters() if name not in stored]
+
+
+def exact_weights(model: Any, config: TrainConfig, folder: Path) -> Tensors:
+    """What ZeRO's master weights start from, where loading the model in 16 bits rounded it."""
+    saved = Checkpoint.at(folder)
+    dtypes = (tensors.stored_dtype(compute_dtype(config)), main_dtype(saved.tensors))
+    if config.is_lora or dtypes[0] in (F32, dtypes[1]):
+        return {}
+    return stored_weights.of(model, saved)
+
+
+def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
+    """An adapter that is continued is only built: `load_continued` gives it its weights."""
+    if config.gradient_checkpointing:
+        with blamed_on(
+            "config-invalid", "gradient_checkpointing is not possible", "Switch it off."
+        ):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+    if config.continue_from:
+        with blamed_on(
+            "base-mismatch", f"{config.continue_from} does not fit the model", "Give its own base."
+        ):
+            saved = peft.PeftConfig.from_pretrained(str(continued))
+            saved.inference_mode = False
+            model = peft.get_peft_model(model, saved)
+    elif config.lora is not None:
+        model = _wrap(model, lora_config(config))
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise CkptError(
+            "nothing-to-train",
+            "The model has no trainable parameter.",
+            "Check the options under `lora`.",
+        )
+    return model.train()
+
+
+def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
+    brought = Checkpoint.at(continued).tensors
+    changed = [p for name, p in model.named_parameters() if p.requires_grad or name in brought]
+    with (
+        blamed_on(
+            "base-mismatch", f"{config.continue_from} does not fit the model", "Give its own base."
+        ),
+        zero.gathered(changed, to_change=True),
+    ):
+        model.load_adapter(str(continued), "default", is_trainable=True, torch_device="cpu")
+
+
+def _wrap(model: Any, lora: Any) -> Any:
+    names = [name for name, _ in model.named_modules()]
+    layers = sorted(
+        {
+            name.rpartition(".")[2]
+            for name, m in model.named_modules()
+            if isinstance(getattr(m, "weight", None), torch.Tensor)
+            if len(tensors.whole_shape(m.weight)) > 1
+        }
+    )
+    fix = f"The model's layers are named {', '.join(layers)}."
+    asked = [
+        *(lora.modules_to_save or ()),
+        *(() if isinstance(lora.target_modules, str) else lora.target_modules or ()),
+    ]
+    with blamed_on("nothing-to-train", "PEFT cannot apply the LoRA", fix):
+        wrapped = peft.get_peft_model(model, lora)
+    # PEFT is content if any one name matches, so a typo would silently train less.
+    if fused := getattr(wrapped.peft_config["default"], "target_parameters", None):
+        names += [*fused, *_EXPERT_MATRICES]
+    if stray := sorted(n for n in asked if not any(f".{name}".endswith(f".{n}") for name in names)):
+        raise CkptError(
+            "nothing-to-train",
+            f"No module of the model matches {', '.join(stray)} under `lora`.",
+            fix,
+        )
+    return wrapped

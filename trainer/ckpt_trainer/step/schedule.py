@@ -1,0 +1,95 @@
+"""Where a run stands. It counts samples, so that the batch size can change on a resume."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+
+from ckpt.errors import CkptError
+from ckpt.store.manifest import Training
+from ckpt_trainer.config.settings import TrainConfig
+
+_LENGTH_KEYS = ("max_steps", "num_train_epochs")
+_WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
+
+
+@dataclass
+class Progress:
+    step_samples: int  # over all ranks and forward passes
+    total_samples: int
+    warmup_samples: int
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)  # of the last step
+
+    @classmethod
+    def of(
+        cls, config: TrainConfig, world_size: int, epoch_samples: int, saved: Training | None
+    ) -> Progress:
+        size = config.per_device_train_batch_size * config.gradient_accumulation_steps * world_size
+        step, samples = (saved.step, saved.samples) if saved else (0, 0)
+        total = math.ceil(config.num_train_epochs * epoch_samples)
+        if config.max_steps:
+            total = samples + (config.max_steps - step) * size
+        if saved and not is_changed(config, saved, _LENGTH_KEYS):
+            total = saved.total_samples
+        warmup = size * (
+            config.warmup_steps or math.ceil(config.warmup_ratio * math.ceil(total / size))
+        )
+        if saved is None:
+            return cls(size, total, warmup)
+        if not is_changed(config, saved, _WARMUP_KEYS):
+            warmup = saved.warmup_samples
+        return cls(
+            size, max(total, samples), warmup, step, samples, saved.tokens, dict(saved.metrics)
+        )
+
+    def skip_to(self, step: int) -> None:
+        """For a run that another trainer began."""
+        total_steps, self.step, self.samples = self.total_steps, step, step * self.step_samples
+        if self.is_finished:
+            message = f"The checkpoint is at step {step:,}, and the run has {total_steps:,} steps."
+            raise CkptError("config-invalid", message, "Raise max_steps to train on.")
+
+    @property
+    def is_finished(self) -> bool:
+        return self.samples >= self.total_samples
+
+    @property
+    def total_steps(self) -> int:
+        return self.step + math.ceil((self.total_samples - self.samples) / self.step_samples)
+
+    @property
+    def next_positions(self) -> range:
+        return range(self.samples, min(self.samples + self.step_samples, self.total_samples))
+
+
+def is_changed(config: TrainConfig, saved: Training, keys: tuple[str, ...] = _LENGTH_KEYS) -> bool:
+    return any(getattr(config, key) != saved.config.get(key) for key in keys)
+
+
+def learning_rate(config: TrainConfig, progress: Progress) -> Callable[[int], float]:
+    """transformers' own curve, with samples for its steps."""
+    unit = progress.step_samples
+    options = {
+        key: value * unit if key.endswith("_steps") or key == "timescale" else value
+        for key, value in config.lr_scheduler_kwargs.items()
+    }
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=config.peak_learning_rate)
+    try:
+        scheduler = transformers.get_scheduler(
+            config.lr_scheduler_type,
+            stand_in,
+            progress.warmup_samples,
+            progress.total_samples,
+            options,
+        )
+    except (TypeError, ValueError) as error:
+        message = f"The {config.lr_scheduler_type} schedule cannot be built: {error}."
+        raise CkptError("config-invalid", message, "Correct lr_scheduler_kwargs.") from None
+    return lambda samples: config.peak_learning_rate * float(scheduler.lr_lambdas[0](samples))

@@ -1,0 +1,1 @@
+"""How a batch becomes an update: on one device, with DDP or under ZeRO."""
