@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from ckpt.errors import CkptError
+from ckpt.formats.jsonfile import Json
 
 _NO_MEMORY = re.compile("DefaultCPUAllocator|std::bad_alloc|out of memory|_STATUS_ALLOC_FAILED")
 _NO_CONNECTION = re.compile("gloo/transport|Connection (closed|reset) by|NCCL (error|communicator)")
@@ -36,6 +37,7 @@ def connection_lost(error: Exception) -> CkptError:
 
 @contextlib.contextmanager
 def blamed_on(code: str, what: str, fix: str = "Check it with `ckpt validate`.") -> Iterator[None]:
+    """Turn a library's exception into a CkptError that says `what` failed, and why."""
     try:
         yield
     except Exception as error:
@@ -43,7 +45,7 @@ def blamed_on(code: str, what: str, fix: str = "Check it with `ckpt validate`.")
             raise
         if _NO_CONNECTION.search(str(error)):
             raise connection_lost(error) from error
-        reason = " ".join(str(error).split())[:300].rstrip(".")
+        reason = _one_line(error)
         if "trust_remote_code" in str(error):
             reason = "it needs the code in its folder"
             fix = "If you trust that code, add --trust-remote-code."
@@ -54,3 +56,44 @@ def blamed_on(code: str, what: str, fix: str = "Check it with `ckpt validate`.")
             )
             fix = "Switch that off. For ChatGLM and GLM-4, add model_kwargs.empty_init=false"
         raise CkptError(code, f"{what}: {reason}.", fix) from error
+
+
+@contextlib.contextmanager
+def blamed_on_keys(
+    section: str, options: Json, attempt: Callable[[Json], object]
+) -> Iterator[None]:
+    """If the block's CkptError comes from some of these options, raise one that names them."""
+    try:
+        yield
+    except CkptError as error:
+        if error.__cause__ and error.code != "rank-failed":
+            raise_for_keys(error.__cause__, section, options, attempt)
+        raise
+
+
+def raise_for_keys(
+    error: BaseException, section: str, options: Json, attempt: Callable[[Json], object]
+) -> None:
+    """Raise config-invalid if `attempt` fails with these options, and works with fewer.
+
+    A library's error seldom names the option, and this never blames one for another fault.
+    """
+
+    def works(chosen: Json) -> bool:
+        try:
+            attempt(chosen)
+        except Exception:  # `error` is the one to report
+            return False
+        return True
+
+    if not options or isinstance(error, ImportError) or works(options):
+        return
+    keys = [key for key in options if works({k: v for k, v in options.items() if k != key})]
+    if keys or works({}):
+        named = " with ".join(f"{section}.{key}={options[key]!r}" for key in keys or options)
+        message = f"In the config, {named} does not work: {_one_line(error)}."
+        raise CkptError("config-invalid", message, "Correct it, or leave it out.") from error
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

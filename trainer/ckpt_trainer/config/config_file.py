@@ -18,7 +18,7 @@ from typing import Any
 import yaml
 
 from ckpt.errors import CkptError
-from ckpt.formats import jsonfile
+from ckpt.formats import jsonfile, limits
 from ckpt.formats.jsonfile import Json
 from ckpt.store import runs
 from ckpt.store.locate import PathLike
@@ -140,7 +140,27 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
                 f"In {source}, {key} is {value!r}, and must be {bound}.",
                 "Correct it.",
             )
+    for key in ("lora", "model_kwargs", "lr_scheduler_kwargs", "deepspeed"):
+        if isinstance(values.get(key), dict):
+            _check_storable(key, values[key], source)
     return TrainConfig(**values)
+
+
+def _check_storable(path: str, value: object, source: str) -> None:
+    """Refuse what YAML or Python can express and the run's saved config cannot."""
+    if path.count(".") > limits.NESTING:
+        message = f"In {source}, {path[:60]}... is nested too deeply, or holds itself."
+        raise CkptError("config-invalid", message, "Correct it.")
+    if dataclasses.is_dataclass(value):  # such as PEFT's EvaConfig
+        value = vars(value)
+    if isinstance(value, list | tuple | set | frozenset | range):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, each in value.items():
+            _check_storable(f"{path}.{key}", each, source)
+    elif not isinstance(value, str | int | float | None):
+        message = f"In {source}, {path} is {value!r}, which cannot be saved with the run."
+        raise CkptError("config-invalid", message, "Give text, a number, a list or a mapping.")
 
 
 def unknown_key(key: str, known: Iterable[str], source: str, meant: str | None = None) -> CkptError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from typing import Any
 
 from ckpt.errors import CkptError
@@ -19,12 +20,22 @@ _UNSUPPORTED = f"""
     {_ZERO}.zenflow {_ZERO}.zero_quantized_weights {_ZERO}.zero_quantized_nontrainable_weights
     {_ZERO}.offload_optimizer.super_offload {_ZERO}.reflow {_ZERO}.zero_hpz_partition_size
     """.split()
+# What we read ourselves, and what DeepSpeed takes unchecked and fails on in a step.
+_NUMBERS = f"""
+    steps_per_print gradient_predivide_factor
+    {_ZERO}.reduce_bucket_size {_ZERO}.stage3_max_live_parameters {_ZERO}.sub_group_size
+    """.split()
 
 
 def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
     """Batch sizes, precision and the optimizer are the config's, so the JSON must agree with it."""
     settings = copy.deepcopy(config.deepspeed_json)
     _refuse_unsupported(settings, config)
+    for path in _NUMBERS:
+        if (given := _get(settings, path)) not in (None, "auto") and not _is_amount(given):
+            raise _invalid(
+                f"{path} is {given!r}, and must be a number", 'Correct it, or use "auto".'
+            )
     batch, passes = config.per_device_train_batch_size, config.gradient_accumulation_steps
     for path, key, value in (
         ("train_micro_batch_size_per_gpu", "per_device_train_batch_size", batch),
@@ -57,7 +68,7 @@ def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
         ("stage3_prefetch_bucket_size", int(0.9 * hidden_size**2)),
         ("stage3_param_persistence_threshold", 10 * hidden_size),
     ):
-        if settings[_ZERO].get(key, "auto") == "auto":
+        if settings[_ZERO].get(key) in (None, "auto"):
             settings[_ZERO][key] = size
     settings[_ZERO].pop("compute_grad_norm", None)  # the norm is how an overflow shows
     settings[_ZERO].pop("cpu_offload", None)  # the old name of the first of these
@@ -66,6 +77,8 @@ def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
         ("offload_param", config.offloaded == "all"),
     ):
         section = settings[_ZERO].pop(key, None) or {}
+        if is_wanted and not isinstance(section, dict):
+            raise _invalid(f"{_ZERO}.{key} is {section!r}, and must be a mapping", "Correct it.")
         if is_wanted:
             settings[_ZERO][key] = {**section, "device": "cpu"}
     settings["zero_force_ds_cpu_optimizer"] = False  # torch's fused AdamW needs no compiler
@@ -100,6 +113,12 @@ def _refuse_unsupported(settings: Json, config: TrainConfig) -> None:
         )
 
 
+def _is_amount(value: object) -> bool:
+    if isinstance(value, str):
+        return value.isdecimal()
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
 def _get(settings: Any, path: str) -> Any:
     for key in path.split("."):
         settings = settings.get(key) if isinstance(settings, dict) else None
@@ -116,11 +135,11 @@ def _set(settings: Json, path: str, value: object) -> None:
 
 
 def _without_auto(settings: Json) -> Json:
-    """Whatever else is "auto" gets DeepSpeed's default."""
+    """Drop what is "auto" or null, so that it gets DeepSpeed's default."""
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in settings.items()
-        if value != "auto"
+        if value not in (None, "auto")
     }
 
 

@@ -136,7 +136,9 @@ class TrainConfig:
                 self.warmup_ratio, self.adam_beta1, self.adam_beta2
             )
             >= 1,
-            "the ZeRO stage must be 0, 1, 2 or 3": self.stage not in range(4),
+            "zero_stage, or deepspeed.zero_optimization.stage, must be 0, 1, 2 or 3": (
+                self.stage not in range(4)
+            ),
             "offload needs a zero_stage": self.offload not in (None, "none")
             and not self.stage
             and not isinstance(self.deepspeed, str),
@@ -146,6 +148,9 @@ class TrainConfig:
             "eval_steps needs an eval_file": self.eval_steps and not self.eval_file,
             "only the --trust-remote-code flag lets a model's code run": "trust_remote_code"
             in self.model_kwargs,
+            "model_kwargs.use_kernels must be true or false": (
+                self.model_kwargs.get("use_kernels") not in (None, True, False)
+            ),
             # The config is saved with every checkpoint.
             "model_kwargs must hold no token: run `hf auth login`": {"token", "use_auth_token"}
             & set(self.model_kwargs),
@@ -184,8 +189,10 @@ class TrainConfig:
 
     @property
     def stage(self) -> int:
-        stage: int = self._zero_section.get("stage", 0)
-        return stage if self.zero_stage is None else self.zero_stage
+        if self.zero_stage is not None:
+            return self.zero_stage
+        stage = self._zero_section.get("stage", 0)
+        return int(stage) if stage in range(4) else -1  # which __post_init__ refuses
 
     @property
     def offloaded(self) -> str:

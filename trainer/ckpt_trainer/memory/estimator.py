@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
+
+import transformers
 
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
@@ -13,6 +14,7 @@ from ckpt_trainer.memory import rules
 from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts
 from ckpt_trainer.memory.formula import Formula
 from ckpt_trainer.memory.traced import Traced
+from ckpt_trainer.setup import model
 
 _NO_PASSES = Footprint(MemorySplit(), MemorySplit())
 
@@ -25,15 +27,20 @@ class MemoryEstimator:
         self.untraceable: str | None = None  # the reason
         self._counts: dict[object, ParameterCounts] = {}
         self._footprints: dict[object, Footprint] = {}
-        # It logs a traceback for each operation that it cannot run.
-        logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+        if config.lora is not None:
+            model.lora_config(config)  # the formula needs sound options too
+        if config.stage:
+            deepspeed_config.resolve(config, ranks, self.settings)
         self._method: Traced | Formula
         try:
-            self._method = Traced(folder, self.settings)
+            if self.settings.get("model_type") not in transformers.CONFIG_MAPPING:
+                raise LookupError("it has code of its own, which was not run")
+            self._method = Traced(folder)
             self.on_device(config)
         except CkptError:
             raise  # the config is wrong, and would be in training too
         except Exception as error:  # a model can do anything that fake tensors cannot
+            Traced(folder).check_model_kwargs(config, error)
             self.untraceable = " ".join(str(error).split())[:160] or type(error).__name__
             self._method = Formula(folder, self.settings)
             self._counts.clear()

@@ -14,19 +14,29 @@ import torch
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.store import runs
+from ckpt.store import locate, runs
 from ckpt_trainer import failures
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.failures import BatchTooLarge
 from ckpt_trainer.job import TrainResult
 from ckpt_trainer.memory import advice, estimating
+from ckpt_trainer.memory.traced import Traced
 
 
 def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult]) -> TrainResult:
+    """Call `run`, and add the cause and the remedy if it runs out of memory or a pass fails."""
     longest = None
     try:
         return run()
+    except CkptError as error:
+        if error.code == "step-failed" and error.__cause__ and config.model_kwargs:
+            try:
+                folder = locate.model_config_folder(config.model_name_or_path)
+            except CkptError:  # a resumed run can do without its base
+                raise error from error.__cause__
+            Traced(folder).check_model_kwargs(config, error.__cause__)
+        raise
     except BatchTooLarge as error:
         where, longest = f"on {wording.some(error.samples, 8)}", error.longest
     except (RuntimeError, MemoryError) as error:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections import Counter
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from ckpt.formats.jsonfile import Json
 from ckpt.model import architecture
+from ckpt_trainer import failures
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.batches import Batch
 from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
@@ -28,12 +29,12 @@ Phases = list[tuple[MemorySplit, MemorySplit]]  # the peak of each, with and wit
 
 
 class Traced:
-    """Only for the classes that transformers ships: no code from a model's folder runs."""
+    """Traces only the classes that transformers ships: no code from a model's folder runs."""
 
-    def __init__(self, folder: Path, settings: Json) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        if settings.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise LookupError("it has code of its own, which was not run")
+        # It logs a traceback for each operation that it cannot run.
+        logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
 
     def counts(self, config: TrainConfig) -> ParameterCounts:
         return _count_parameters(self._build(config, None))
@@ -58,6 +59,18 @@ class Traced:
                 phases = _extended(first, second, times)
         phases = phases or _trace(self._build(config, None), config, length)
         return Footprint(*(highest(list(peaks)) for peaks in zip(*phases, strict=True)))
+
+    def check_model_kwargs(self, config: TrainConfig, error: BaseException) -> None:
+        """Raise config-invalid if a short pass fails with `model_kwargs`, and works without."""
+
+        def attempt(kwargs: Json) -> None:
+            changed = replace(config, model_kwargs=kwargs, per_device_train_batch_size=1)
+            self.footprint(changed, 4, self.counts(changed))
+
+        # Fake tensors raise a RuntimeError for what only they cannot do. And an option that the
+        # constructor does not know may be one of from_pretrained's, which is not called here.
+        if not isinstance(error, RuntimeError) and "unexpected keyword" not in str(error):
+            failures.raise_for_keys(error, "model_kwargs", config.model_kwargs, attempt)
 
     def _build(self, config: TrainConfig, depth: int | None) -> Any:
         if "flash" in (config.attn_implementation or ""):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,33 +18,20 @@ from ckpt.formats.dtypes import F32
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors, main_dtype
 from ckpt.store.checkpoint import Checkpoint
-from ckpt_trainer.config import config_file
+from ckpt_trainer.config import lora_options
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
-from ckpt_trainer.failures import blamed_on
+from ckpt_trainer.failures import blamed_on, blamed_on_keys
 from ckpt_trainer.strategies import stored_weights, tensors, zero
 from ckpt_trainer.strategies.strategy import compute_dtype
 
 # As transformers 4 named them. PEFT moves these to the fused parameters of transformers 5.
 _EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
-_LORA_DEFAULTS = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
 def lora_config(config: TrainConfig) -> Any:
     assert config.lora is not None
-    known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
-    for key in (key for key in config.lora if key not in known):
-        meant = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}.get(key)
-        raise config_file.unknown_key(key, known, "`lora` in the config", meant)
-    options = {**_LORA_DEFAULTS, **config.lora}
-    rank, alpha = options["r"], options.setdefault("lora_alpha", 2 * options["r"])
-    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or alpha <= 0:
-        message = f"In the config, lora has r {rank!r} and lora_alpha {alpha!r}."
-        raise CkptError(
-            "config-invalid", message, "Both must be numbers above 0, and r a whole one."
-        )
-    with blamed_on("config-invalid", "PEFT rejects the options under `lora`", "Correct them."):
-        return peft.LoraConfig(**options)
+    return lora_options.build(config.lora)
 
 
 def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -> Any:
@@ -67,9 +54,16 @@ def asks_for_hub_kernels(config: TrainConfig) -> bool:
 def load(
     folder: Path, config: TrainConfig, ranks: Ranks, settings: Json, trust_remote_code: bool
 ) -> Any:
-    """`settings` are DeepSpeed's."""
-    with blamed_on(
-        "model-unloadable", f"{config.model_name_or_path} does not load as a causal language model"
+    """Load the base model, under ZeRO-3 only this rank's share. `settings` are DeepSpeed's."""
+
+    def load_without_weights(kwargs: Json) -> None:
+        changed = replace(config, model_kwargs=kwargs)
+        _from_pretrained(folder, changed, trust_remote_code, device_map="meta")
+
+    what = f"{config.model_name_or_path} does not load as a causal language model"
+    with (
+        blamed_on_keys("model_kwargs", config.model_kwargs, load_without_weights),
+        blamed_on("model-unloadable", what),
     ):
         if config.stage == 3:
             described, options = read_config(folder, config, trust_remote_code)
@@ -77,13 +71,7 @@ def load(
                 model = build_empty(described, config, trust_remote_code, options)
             absent = _fill_partitions(model, Checkpoint.at(folder), ranks)
         else:
-            model, info = transformers.AutoModelForCausalLM.from_pretrained(
-                folder,
-                trust_remote_code=trust_remote_code,
-                output_loading_info=True,
-                **_options(config),
-                **_without_kernels(config),
-            )
+            model, info = _from_pretrained(folder, config, trust_remote_code)
             absent = sorted(info["missing_keys"])
     if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
         message = (
@@ -105,12 +93,20 @@ def load(
     return model
 
 
-def _without_kernels(config: TrainConfig) -> Json:
-    """`model_kwargs` with `use_kernels` off, in the versions of transformers that have it."""
-    options = {key: value for key, value in config.model_kwargs.items() if key != "use_kernels"}
-    if hasattr(transformers.PreTrainedModel, "use_kernels"):
-        options["use_kernels"] = False
-    return options
+def _from_pretrained(
+    folder: Path, config: TrainConfig, trust_remote_code: bool, **more: Any
+) -> Any:
+    kwargs = {key: value for key, value in config.model_kwargs.items() if key != "use_kernels"}
+    if hasattr(transformers.PreTrainedModel, "use_kernels"):  # not in older versions
+        kwargs["use_kernels"] = False
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        **_options(config),
+        **kwargs,
+        **more,
+    )
 
 
 def read_config(folder: Path, config: TrainConfig, trust_remote_code: bool) -> tuple[Any, Json]:

@@ -12,6 +12,7 @@ import transformers
 from ckpt.errors import CkptError
 from ckpt.store.manifest import Training
 from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.failures import blamed_on
 
 _LENGTH_KEYS = ("max_steps", "num_train_epochs")
 _WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
@@ -74,22 +75,33 @@ def is_changed(config: TrainConfig, saved: Training, keys: tuple[str, ...] = _LE
 
 
 def learning_rate(config: TrainConfig, progress: Progress) -> Callable[[int], float]:
-    """transformers' own curve, with samples for its steps."""
-    unit = progress.step_samples
-    options = {
-        key: value * unit if key.endswith("_steps") or key == "timescale" else value
-        for key, value in config.lr_scheduler_kwargs.items()
-    }
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=config.peak_learning_rate)
-    try:
-        scheduler = transformers.get_scheduler(
-            config.lr_scheduler_type,
-            stand_in,
-            progress.warmup_samples,
-            progress.total_samples,
-            options,
-        )
-    except (TypeError, ValueError) as error:
-        message = f"The {config.lr_scheduler_type} schedule cannot be built: {error}."
-        raise CkptError("config-invalid", message, "Correct lr_scheduler_kwargs.") from None
-    return lambda samples: config.peak_learning_rate * float(scheduler.lr_lambdas[0](samples))
+    """Return the learning rate as a function of samples seen, on transformers' own curve."""
+    options = dict(config.lr_scheduler_kwargs)
+    for key, value in options.items():
+        if value is None:  # which most of them take for "not set"
+            continue
+        is_word = key.endswith("_type")
+        if not (isinstance(value, str) if is_word else _is_number(value)):
+            wanted = "text" if is_word else "a number"
+            message = (
+                f"In the config, lr_scheduler_kwargs.{key} is {value!r}, and must be {wanted}."
+            )
+            raise CkptError("config-invalid", message, "Correct it, or leave it out.")
+        if key.endswith("_steps") or key == "timescale":
+            options[key] = value * progress.step_samples
+    peak, warmup, total = config.peak_learning_rate, progress.warmup_samples, progress.total_samples
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=peak)
+    what = (
+        f"The {config.lr_scheduler_type} schedule cannot be built with the lr_scheduler_kwargs "
+        f"{config.lr_scheduler_kwargs}"
+    )
+    with blamed_on("config-invalid", what, "Correct lr_scheduler_kwargs."):
+        name = config.lr_scheduler_type
+        factor = transformers.get_scheduler(name, stand_in, warmup, total, options).lr_lambdas[0]
+        for samples in (min(warmup, total - 1), total - 1):  # some are read only after the warm-up
+            float(factor(max(0, samples)))
+    return lambda samples: peak * float(factor(samples))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

@@ -21,11 +21,10 @@ from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
-from ckpt_trainer.failures import blamed_on
+from ckpt_trainer.failures import blamed_on, blamed_on_keys
 from ckpt_trainer.strategies import strategy, tensors
 from ckpt_trainer.strategies.strategy import Strategy
 
-_REJECTED = "DeepSpeed rejects its settings", "Correct `deepspeed` in the config."
 _SCALER_FIELDS = {
     "scale": "cur_scale",
     "iteration": "cur_iter",
@@ -49,11 +48,23 @@ def start(ranks: Ranks) -> None:
 
 
 @contextlib.contextmanager
+def _blamed_on_settings(settings: Json) -> Iterator[None]:
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    fix = "Correct `deepspeed` in the config."
+    with (
+        blamed_on_keys("deepspeed", settings, DeepSpeedConfig),
+        blamed_on("config-invalid", "DeepSpeed rejects its settings", fix),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def partitioning(settings: Json) -> Iterator[None]:
     """Each module that is built in this block keeps only this rank's share of its parameters."""
     import deepspeed
 
-    with blamed_on("config-invalid", *_REJECTED):
+    with _blamed_on_settings(settings):
         # Its overrides would also compute buffers, such as rotary frequencies, in 16 bits.
         context = deepspeed.zero.Init(config_dict_or_path=settings, tensor_overrides=[])
     with context:
@@ -111,7 +122,7 @@ class Zero(Strategy):
                 exact[name] = tensors.lazy(parameter.data)
                 parameter.data = parameter.data.to(dtype)
         self._optimizer = self._new_optimizer()
-        with blamed_on("config-invalid", *_REJECTED):
+        with _blamed_on_settings(settings):
             self._engine, self._zero, *_ = deepspeed.initialize(
                 model=model, optimizer=self._optimizer, config=settings
             )
