@@ -15,6 +15,11 @@ NESTED_TUPLES = 10_000
 PICKLE_BYTES = 256_000_000  # the object graph alone: tensor data is never unpickled
 PICKLE_READS = 10_000_000  # of instructions and their arguments. A tensor takes about 50.
 DCP_READS = 200_000_000  # its metadata lists every rank's chunk of every tensor
+# What a model's config may count. transformers builds an object for each.
+LAYERS = 2_000
+REPEATS = 100_000  # of experts, heads, codebooks and the like
+EXPERTS = 1_000_000  # in all layers together
+LABELS = 10_000_000
 
 
 def check(where: object, unit: str, found: int, limit: int) -> None:

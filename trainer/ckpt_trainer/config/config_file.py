@@ -20,6 +20,7 @@ import yaml
 from ckpt.errors import CkptError
 from ckpt.formats import jsonfile, limits
 from ckpt.formats.jsonfile import Json
+from ckpt.model import modelconfig
 from ckpt.store import runs
 from ckpt.store.locate import PathLike
 from ckpt_trainer.config.settings import TrainConfig
@@ -143,6 +144,10 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
     for key in ("lora", "model_kwargs", "lr_scheduler_kwargs", "deepspeed"):
         if isinstance(values.get(key), dict):
             _check_storable(key, values[key], source)
+    try:
+        modelconfig.check_sizes({"model_kwargs": values.get("model_kwargs")}, source)
+    except CkptError as error:
+        raise CkptError("config-invalid", error.message, "Correct it.") from None
     return TrainConfig(**values)
 
 

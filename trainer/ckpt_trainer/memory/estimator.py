@@ -8,6 +8,7 @@ import transformers
 
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
+from ckpt.model import modelconfig
 from ckpt_trainer.config import deepspeed_config
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.memory import rules
@@ -24,6 +25,7 @@ class MemoryEstimator:
         """`longest` is the length of the longest sample, where the data has been tokenized."""
         self.ranks, self._longest = ranks, longest
         self.settings = jsonfile.read(folder / filenames.CONFIG)
+        modelconfig.check_sizes(self.settings, folder / filenames.CONFIG)
         self.untraceable: str | None = None  # the reason
         self._counts: dict[object, ParameterCounts] = {}
         self._footprints: dict[object, Footprint] = {}

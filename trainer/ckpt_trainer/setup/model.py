@@ -14,9 +14,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ckpt import wording
 from ckpt.errors import CkptError
+from ckpt.formats import filenames, jsonfile
 from ckpt.formats.dtypes import F32
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors, main_dtype
+from ckpt.model import modelconfig
 from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.config import lora_options
 from ckpt_trainer.config.settings import TrainConfig
@@ -35,6 +37,7 @@ def lora_config(config: TrainConfig) -> Any:
 
 
 def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -> Any:
+    _check_sizes(folder)  # transformers builds the model's config to choose the tokenizer
     with blamed_on(
         "model-unloadable", f"The tokenizer of {config.model_name_or_path} does not load"
     ):
@@ -44,6 +47,11 @@ def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -
     if config.chat_template:
         tokenizer.chat_template = config.chat_template
     return tokenizer
+
+
+def _check_sizes(folder: Path) -> None:
+    if (path := folder / filenames.CONFIG).is_file():
+        modelconfig.check_sizes(jsonfile.read(path), path)
 
 
 def asks_for_hub_kernels(config: TrainConfig) -> bool:
@@ -60,6 +68,7 @@ def load(
         changed = replace(config, model_kwargs=kwargs)
         _from_pretrained(folder, changed, trust_remote_code, device_map="meta")
 
+    _check_sizes(folder)
     what = f"{config.model_name_or_path} does not load as a causal language model"
     with (
         blamed_on_keys("model_kwargs", config.model_kwargs, load_without_weights),
