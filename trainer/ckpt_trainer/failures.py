@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -49,6 +51,8 @@ def blamed_on(code: str, what: str, fix: str = "Check it with `ckpt validate`.")
         if "trust_remote_code" in str(error):
             reason = "it needs the code in its folder"
             fix = "If you trust that code, add --trust-remote-code."
+        elif isinstance(error, ImportError):
+            fix = "Install or repair the package that it needs."
         elif "out of meta tensor" in str(error):
             reason = (
                 'its code builds it on the meta device, without values ("Cannot copy out of meta '
@@ -86,13 +90,31 @@ def raise_for_keys(
             return False
         return True
 
-    if not options or isinstance(error, ImportError) or works(options):
+    if not options or isinstance(error, ImportError) or is_out_of_memory(error) or works(options):
         return
     keys = [key for key in options if works({k: v for k, v in options.items() if k != key})]
     if keys or works({}):
         named = " with ".join(f"{section}.{key}={options[key]!r}" for key in keys or options)
         message = f"In the config, {named} does not work: {_one_line(error)}."
         raise CkptError("config-invalid", message, "Correct it, or leave it out.") from error
+
+
+def describe(error: BaseException) -> str:
+    """Say what went wrong, in a clause that tells a fault of ours or the machine's from others."""
+    if isinstance(error, CkptError):
+        return error.message.rstrip(".")
+    cause = f"{type(error).__name__}: {_one_line(error)}"
+    if is_out_of_memory(error):
+        return f"this machine ran out of memory ({cause})"
+    if isinstance(error, ImportError):
+        return f"a package is missing or broken ({cause})"
+    frames = traceback.extract_tb(error.__traceback__)
+    # torch's own errors surface in the frame that called it, which may be ours.
+    if frames and not isinstance(error, RuntimeError | OSError):
+        path = Path(frames[-1].filename)
+        if path.is_relative_to(Path(__file__).parent):
+            return f"ckpt has a bug in {path.name}, line {frames[-1].lineno} ({cause})"
+    return cause
 
 
 def _one_line(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckpt.errors import CkptError
+from ckpt_trainer import failures
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.memory.estimator import MemoryEstimator
 
@@ -87,7 +87,8 @@ def _cheapest(
                 estimator.on_device(changed, with_passes=each).total <= room
                 for each in (False, True)
             )
-        except (CkptError, RuntimeError):  # this model, or the user's JSON, does not allow it
+        except Exception as error:  # the model or the user's JSON forbids it, or the trace fails
+            estimator.skipped.append(failures.describe(error))
             return False
 
     count = next((n for n in range(len(changes) + 1) if fits(changes[:n])), None)

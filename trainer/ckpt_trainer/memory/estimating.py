@@ -202,9 +202,11 @@ def _explanations(
     """`capacity` is given where the run does not simply fit."""
     if estimator.untraceable:
         yield (
-            f"The model could not be traced: {estimator.untraceable.rstrip('.')}. These figures "
+            f"The model could not be traced: {estimator.untraceable}. These figures "
             "are from a formula for a usual decoder of its sizes, so leave a wider margin."
         )
+    if estimator.skipped:
+        yield f"Some changes could not be estimated, and are not offered: {estimator.skipped[0]}."
     if modelconfig.quantization(estimator.settings):
         yield "The model is quantized. These figures are for plain weights, as ckpt train needs."
     if capacity is None:

@@ -9,11 +9,12 @@ import transformers
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
 from ckpt.model import modelconfig
+from ckpt_trainer import failures
 from ckpt_trainer.config import deepspeed_config
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.memory import rules
 from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts
-from ckpt_trainer.memory.formula import Formula
+from ckpt_trainer.memory.formula import Formula, UnknownSize
 from ckpt_trainer.memory.traced import Traced
 from ckpt_trainer.setup import model
 
@@ -27,25 +28,44 @@ class MemoryEstimator:
         self.settings = jsonfile.read(folder / filenames.CONFIG)
         modelconfig.check_sizes(self.settings, folder / filenames.CONFIG)
         self.untraceable: str | None = None  # the reason
+        self.skipped: list[str] = []  # why changes that might have helped were not estimated
         self._counts: dict[object, ParameterCounts] = {}
         self._footprints: dict[object, Footprint] = {}
         if config.lora is not None:
             model.lora_config(config)  # the formula needs sound options too
         if config.stage:
             deepspeed_config.resolve(config, ranks, self.settings)
-        self._method: Traced | Formula
+        self._method: Traced | Formula = Traced(folder)
+        kind = str(self.settings.get("model_type"))
+        if kind not in transformers.CONFIG_MAPPING:
+            reason = f"transformers {transformers.__version__} has no model_type {kind}"
+            if self.settings.get("auto_map"):
+                reason = "it has code of its own, which was not run"
+            self._use_formula(folder, reason, None)
+            return
         try:
-            if self.settings.get("model_type") not in transformers.CONFIG_MAPPING:
-                raise LookupError("it has code of its own, which was not run")
-            self._method = Traced(folder)
             self.on_device(config)
         except CkptError:
             raise  # the config is wrong, and would be in training too
         except Exception as error:  # a model can do anything that fake tensors cannot
-            Traced(folder).check_model_kwargs(config, error)
-            self.untraceable = " ".join(str(error).split())[:160] or type(error).__name__
-            self._method = Formula(folder, self.settings)
-            self._counts.clear()
+            self._method.check_model_kwargs(config, error)
+            self._use_formula(folder, failures.describe(error), error)
+
+    def _use_formula(self, folder: Path, reason: str, cause: Exception | None) -> None:
+        self.untraceable = reason
+        self._counts.clear()
+        try:
+            self._method = Formula(self.settings)
+        except UnknownSize as size:
+            message = (
+                f"The model in {folder} could not be traced: {reason}. The formula cannot stand "
+                f"in, since it finds no {size} in {filenames.CONFIG}."
+            )
+            if cause and failures.is_out_of_memory(cause):
+                fix = "Free some memory, or lower max_length or the batch size."
+                raise CkptError("out-of-memory", message, fix) from cause
+            fix = "Remove that cause." if cause else "Give a model that transformers can build."
+            raise CkptError("model-unloadable", message, fix) from cause
 
     def length(self, config: TrainConfig) -> int:
         limit = config.longest_sample(self.settings)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.model import modelconfig
@@ -25,15 +24,18 @@ _NAMES = {
 }
 
 
+class UnknownSize(Exception):
+    """The model's config lacks this key, under all the names that the formula knows."""
+
+
 class Formula:
-    def __init__(self, folder: Path, settings: Json) -> None:
+    def __init__(self, settings: Json) -> None:
         def size(*keys: str, default: int | None = None) -> int:
             value = modelconfig.lookup(settings, *keys)
             if type(value) is int and value > 0:
                 return value
             if default is None:
-                message = f"{folder / filenames.CONFIG} gives no {keys[0]}."
-                raise CkptError("model-unloadable", message, "Give a causal language model.")
+                raise UnknownSize(keys[0])
             return default
 
         self._hidden = hidden = size("hidden_size", "n_embd", "d_model")
@@ -126,4 +128,4 @@ class Formula:
             if re.fullmatch(pattern, str(target).rpartition(".")[2])
         ]
         every = [shapes[role] for role in ("qkv", "o", "gate_up", "down")]
-        return int(options.get("r", 16)), named or every
+        return int(options.get("r") or 16), named or every

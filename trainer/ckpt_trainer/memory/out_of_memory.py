@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import shlex
 from collections.abc import Callable
@@ -47,9 +46,11 @@ def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult])
     who = f"Rank {ranks.rank}" if ranks.size > 1 else "The run"
     message = f"{who} ran out of {ranks.device.type} memory {where}."
     fix = f"See what would fit: {wording.command('estimate', 'CONFIG.yaml', '--gpus', 'NxSIZE')}"
-    with contextlib.suppress(CkptError, OSError, MemoryError, RuntimeError):
+    try:
         split, fix = _advice(config, ranks, longest)
         message += f" By estimate, the longest batch as configured needs {split}."
+    except Exception as error:  # which must not hide that the run ran out of memory
+        message += f" What it needs could not be estimated: {failures.describe(error)}."
     raise CkptError("out-of-memory", message, fix)
 
 
@@ -69,6 +70,8 @@ def _advice(config: TrainConfig, ranks: Ranks, longest: int | None) -> tuple[str
     room = min(_usable_bytes(ranks.device), int(0.8 * estimator.on_device(failed).total))
     has_started, has_saved = runs.is_ours(folder), folder.is_dir() and runs.Run.at(folder)
     found = advice.suggest(estimator, config, room, may_switch_to_lora=not has_saved)
+    if not found and estimator.skipped:
+        return split, f"Some changes that might fit could not be estimated: {estimator.skipped[0]}."
     if not found:
         return split, "No change of settings makes it fit. Use larger or more devices."
     overrides = list(found[0].overrides)
