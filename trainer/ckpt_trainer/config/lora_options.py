@@ -74,10 +74,11 @@ def build(given: Json) -> Any:
     return lora
 
 
-def check_patterns(lora: Any, names: list[str], source: str = "lora") -> None:
-    """Refuse a regular expression with which PEFT would hang on these module names."""
+def check_patterns(lora: Any, model: Any, source: str) -> None:
+    """Refuse a regular expression with which PEFT would hang on this model's names."""
+    names = tuple(name for name, _ in (*model.named_modules(), *model.named_parameters()))
     for key, pattern in _patterns(lora):
-        if not _matches_in_time(key, pattern, tuple(names)):
+        if not _matches_in_time(key, pattern, names):
             raise CkptError(
                 "config-invalid",
                 f"In {source}, {key} has the regular expression {pattern!r}, which takes over "

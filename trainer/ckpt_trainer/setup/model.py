@@ -187,6 +187,7 @@ def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
         ):
             saved = peft.PeftConfig.from_pretrained(str(continued))
             saved.inference_mode = False
+            lora_options.check_patterns(saved, model, config.continue_from)
             model = peft.get_peft_model(model, saved)
     elif config.lora is not None:
         model = _wrap(model, lora_config(config))
@@ -212,6 +213,7 @@ def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
 
 
 def _wrap(model: Any, lora: Any) -> Any:
+    lora_options.check_patterns(lora, model, "`lora` in the config")
     names = [name for name, _ in model.named_modules()]
     layers = sorted(
         {
