@@ -34,7 +34,7 @@ def lookup(config: Json, *keys: str) -> object:
 
 
 def check_sizes(config: Json, where: object) -> None:
-    """Refuse counts of layers, experts and the like that would take hours or all memory to build."""
+    """Refuse counts of layers, experts and the like that would take hours to build."""
     pending = [("", config)]
     while pending:
         prefix, section = pending.pop()

@@ -82,7 +82,7 @@ def read(path: Path) -> Json:
 def given(
     config: PathLike | Mapping[str, Any] | TrainConfig, overrides: Iterable[str]
 ) -> tuple[Json, str, Path | None]:
-    """The settings as the user gave them, what to call them, and the folder of their file."""
+    """Return the overridden settings, their name for messages, and the folder of their file."""
     if isinstance(config, TrainConfig | Mapping):
         settings = vars(config) if isinstance(config, TrainConfig) else config
         return overridden(settings, overrides), "the config", None
@@ -113,8 +113,9 @@ def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> Json:
 
 
 def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
-    for key in (key for key in settings if key not in _FIELDS):
-        raise unknown_key(str(key), _FIELDS, source, _ELSEWHERE.get(key))
+    for key in settings:
+        if key not in _FIELDS:
+            raise unknown_key(str(key), _FIELDS, source, _ELSEWHERE.get(key))
     needed = ("model_name_or_path", "train_file", "output_dir")
     if absent := [key for key in needed if settings.get(key) in (None, "")]:
         raise CkptError(
@@ -129,18 +130,13 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
         values["max_steps"] = None
     for key, value in values.items():
         try:
-            values[key] = _as(hints[key], value)
+            values[key] = converted = _as(hints[key], value)
+            least = _FIELDS[key].metadata.get("least")
+            if least is not None and converted is not None and converted < least:
+                raise ValueError("above 0" if 0 < least < 1 else f"at least {least}")
         except ValueError as error:
             message = f"In {source}, {key} is {value!r}, and must be {error}."
             raise CkptError("config-invalid", message, "Correct it.") from None
-        least = _FIELDS[key].metadata.get("least")
-        if least is not None and values[key] is not None and values[key] < least:
-            bound = "above 0" if 0 < least < 1 else f"at least {least}"
-            raise CkptError(
-                "config-invalid",
-                f"In {source}, {key} is {value!r}, and must be {bound}.",
-                "Correct it.",
-            )
     for key in ("lora", "model_kwargs", "lr_scheduler_kwargs", "deepspeed"):
         if isinstance(values.get(key), dict):
             _check_storable(key, values[key], source)
@@ -175,14 +171,16 @@ def unknown_key(key: str, known: Iterable[str], source: str, meant: str | None =
 
 
 def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
-    """With absolute inputs, so that it means the same from any working directory.
+    """Make the input paths absolute, so that the config works from any directory.
 
     A relative input is looked for in the working directory, and then beside the config file.
     """
 
+    starts = [Path(), beside] if beside else [Path()]
+
     def anchor(name: str) -> str:
         for spelling in (name, name.replace("\\", "/")):
-            for start in (Path(), *([beside] if beside else [])):
+            for start in starts:
                 if os.path.exists(path := start / os.path.expanduser(spelling)):  # noqa: PTH110, PTH111
                     return os.path.abspath(path)  # noqa: PTH100
         return name  # a Hub id, a template's text, or a mistake that its reader will name
@@ -222,30 +220,30 @@ def _parse(text: bytes | str, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         message = f"{source}{line} is not valid YAML: {error.problem}."
         fix = "Indent with spaces, and put a Windows path in single quotes or in none."
+        raise CkptError("config-invalid", message, fix) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         message = f"{source} cannot be read as YAML: {' '.join(str(error).split())}."
-        fix = "Save it as UTF-8."
-    raise CkptError("config-invalid", message, fix)
+        raise CkptError("config-invalid", message, "Save it as UTF-8.") from error
 
 
 def _as(kind: Any, value: Any) -> Any:
-    """`value` as that type. The ValueError says what it should have been."""
+    """Convert `value` to that type, or raise a ValueError that says what it must be."""
+    # Not msgspec or pydantic: they refuse `train_file: a.jsonl`, `output_dir: 2026` and `Cosine`.
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        is_mapping = isinstance(value, dict) and len(arguments) > 2  # of `str | dict | None`
-        return None if value is None else _as(arguments[is_mapping], value)
+        if isinstance(value, dict) and typing.get_origin(arguments[1]) is dict:  # str | dict
+            return _as(arguments[1], value)
+        return None if value is None else _as(arguments[0], value)
     if origin is typing.Literal:
-        (value,) = (
-            value
-            if isinstance(value, list) and len(value) == 1
-            else ("none" if value == [] else value,)
-        )
+        if isinstance(value, list) and len(value) < 2:  # as transformers writes report_to
+            value = value[0] if value else "none"
         if (text := str(value).strip().lower()) in arguments:
             return text
         raise ValueError(f"one of {', '.join(arguments)}")
     if origin is tuple:
-        listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(_as(arguments[0], each) for each in listed)
+        if not isinstance(value, list | tuple):
+            value = [] if value is None else [value]
+        return tuple(_as(arguments[0], each) for each in value)
     if origin is dict:
         if value is None or isinstance(value, dict):
             return {_as(arguments[0], k): _as(arguments[1], v) for k, v in (value or {}).items()}

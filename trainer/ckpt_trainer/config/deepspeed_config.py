@@ -28,7 +28,7 @@ _NUMBERS = f"""
 
 
 def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
-    """Batch sizes, precision and the optimizer are the config's, so the JSON must agree with it."""
+    """Return DeepSpeed's settings. The JSON's batch, precision and optimizer must match ours."""
     settings = copy.deepcopy(config.deepspeed_json)
     _refuse_unsupported(settings, config)
     for path in _NUMBERS:
@@ -87,23 +87,19 @@ def resolve(config: TrainConfig, ranks: int, model_config: Json) -> Json:
 
 def _refuse_unsupported(settings: Json, config: TrainConfig) -> None:
     remove = "Remove it there."
-    for path in (path for path in _UNSUPPORTED if _get(settings, path)):
-        if not (path.endswith("_size") and _get(settings, path) == 1):
+    for path in _UNSUPPORTED:
+        if (given := _get(settings, path)) and not (path.endswith("_size") and given == 1):
             raise _invalid(f"{path} is set, which ckpt train does not support", remove)
     for key in ("offload_optimizer", "offload_param"):
         device, share = (_get(settings, f"{_ZERO}.{key}.{name}") for name in ("device", "ratio"))
         if device == "nvme" or share not in (None, 1):
             raise _invalid(f"{key} is to NVMe or in part", "Offload all of it to the CPU.")
-    if (
-        config.stage == 1
-        and config.bf16
-        and _get(settings, "data_types.grad_accum_dtype") == "fp32"
-    ):
+    sums_in_fp32 = _get(settings, "data_types.grad_accum_dtype") == "fp32"
+    if config.stage == 1 and config.bf16 and sums_in_fp32:
         raise _invalid("stage 1 accumulates bf16 gradients in fp32", "Use stage 2 for that.")
     kind = str(_get(settings, "optimizer.type") or "AdamW")
-    if kind.lower() not in ("adam", "adamw") or (
-        _get(settings, "optimizer.params.adam_w_mode") is False
-    ):
+    is_plain_adam = _get(settings, "optimizer.params.adam_w_mode") is False
+    if kind.lower() not in ("adam", "adamw") or is_plain_adam:
         raise _invalid(f"the optimizer is {kind}, and ckpt train uses AdamW", remove)
     if settings.get("scheduler"):
         raise _invalid(

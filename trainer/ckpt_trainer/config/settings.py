@@ -20,6 +20,9 @@ Schedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+_LOADER_KWARGS = (
+    "dtype torch_dtype device_map quantization_config load_in_4bit load_in_8bit".split()
+)
 
 
 def _setting(default: Any, doc: str, least: float | None = None) -> Any:
@@ -31,7 +34,7 @@ def _setting(default: Any, doc: str, least: float | None = None) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """Only the first three are needed."""
+    """The settings of a training run. Only the first three are required."""
 
     model_name_or_path: str = field(
         metadata={"doc": "A causal language model: a folder or a Hub id."}
@@ -123,51 +126,42 @@ class TrainConfig:
     report_to: Literal["none", "tensorboard"] = _setting("none", "Besides `metrics.jsonl`.")
 
     def __post_init__(self) -> None:
-        conflicts = {
-            "bf16 and fp16 cannot both be on": self.bf16 and self.fp16,
-            "continue_from brings its own LoRA, so lora must be left out": self.continue_from
-            and self.lora is not None,
-            "warmup_steps and warmup_ratio cannot both be set": self.warmup_steps
-            and self.warmup_ratio,
-            "the constant schedule has no warm-up: use constant_with_warmup": (
-                self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio)
-            ),
-            "warmup_ratio and Adam's betas must be below 1": max(
-                self.warmup_ratio, self.adam_beta1, self.adam_beta2
-            )
-            >= 1,
-            "zero_stage, or deepspeed.zero_optimization.stage, must be 0, 1, 2 or 3": (
-                self.stage not in range(4)
-            ),
-            "offload needs a zero_stage": self.offload not in (None, "none")
-            and not self.stage
-            and not isinstance(self.deepspeed, str),
-            "offload: all needs zero_stage: 3": self.offload == "all" and self.stage in (1, 2),
-            "seed must be below 2**31": self.seed >= 2**31,
-            "train_file names no file": not self.train_file,
-            "eval_steps needs an eval_file": self.eval_steps and not self.eval_file,
-            "only the --trust-remote-code flag lets a model's code run": "trust_remote_code"
-            in self.model_kwargs,
-            "model_kwargs.use_kernels must be true or false": (
-                self.model_kwargs.get("use_kernels") not in (None, True, False)
-            ),
-            # The config is saved with every checkpoint.
-            "model_kwargs must hold no token: run `hf auth login`": {"token", "use_auth_token"}
-            & set(self.model_kwargs),
-            "model_kwargs cannot choose the dtype, the device or quantization": (
-                {
-                    "dtype",
-                    "torch_dtype",
-                    "device_map",
-                    "quantization_config",
-                    "load_in_4bit",
-                    "load_in_8bit",
-                }
-                & set(self.model_kwargs)
-            ),
-        }
-        for reason in (reason for reason, applies in conflicts.items() if applies):
+        if reason := self._conflict():
             raise CkptError("config-invalid", f"In the config, {reason}.", "Correct the config.")
+
+    def _conflict(self) -> str | None:
+        if self.bf16 and self.fp16:
+            return "bf16 and fp16 cannot both be on"
+        if self.continue_from and self.lora is not None:
+            return "continue_from brings its own LoRA, so lora must be left out"
+        if self.warmup_steps and self.warmup_ratio:
+            return "warmup_steps and warmup_ratio cannot both be set"
+        if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio):
+            return "the constant schedule has no warm-up: use constant_with_warmup"
+        if max(self.warmup_ratio, self.adam_beta1, self.adam_beta2) >= 1:
+            return "warmup_ratio, adam_beta1 and adam_beta2 must be below 1"
+        if self.stage not in range(4):
+            return "zero_stage, or deepspeed.zero_optimization.stage, must be 0, 1, 2 or 3"
+        is_unread = isinstance(self.deepspeed, str)  # a file, which may give the stage
+        if self.offload not in (None, "none") and not self.stage and not is_unread:
+            return "offload needs a zero_stage"
+        if self.offload == "all" and self.stage in (1, 2):
+            return "offload: all needs zero_stage: 3"
+        if self.seed >= 2**31:
+            return "seed must be below 2**31"
+        if not self.train_file:
+            return "train_file names no file"
+        if self.eval_steps and not self.eval_file:
+            return "eval_steps needs an eval_file"
+        if "trust_remote_code" in self.model_kwargs:
+            return "only the --trust-remote-code flag lets a model's code run"
+        if self.model_kwargs.get("use_kernels") not in (None, True, False):
+            return "model_kwargs.use_kernels must be true or false"
+        if self.model_kwargs.keys() & {"token", "use_auth_token"}:  # every checkpoint has a copy
+            return "model_kwargs must hold no token: run `hf auth login`"
+        if chosen := sorted(self.model_kwargs.keys() & _LOADER_KWARGS):
+            return f"model_kwargs cannot choose the dtype, the device or quantization ({chosen[0]})"
+        return None
 
     @property
     def is_lora(self) -> bool:
@@ -175,7 +169,7 @@ class TrainConfig:
 
     @property
     def bytes_per_value(self) -> int:
-        """In the arithmetic."""
+        """The size of a value in the forward and backward pass."""
         return 2 if self.bf16 or self.fp16 else 4
 
     def longest_sample(self, model_config: dict[str, Any]) -> int:
@@ -184,7 +178,7 @@ class TrainConfig:
 
     @property
     def deepspeed_json(self) -> dict[str, Any]:
-        """Empty until the file has been read."""
+        """The user's DeepSpeed settings, which are empty until their file has been read."""
         return self.deepspeed if isinstance(self.deepspeed, dict) else {}
 
     @property

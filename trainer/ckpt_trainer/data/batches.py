@@ -20,7 +20,7 @@ class Batch:
 
 
 def of(dataset: Dataset, numbers: Sequence[int], pad_id: int, device: torch.device) -> Batch:
-    """With no samples, a batch of padding alone."""
+    """Pad these samples into a batch. With no samples, it is padding alone."""
     samples = [dataset.tokens(number) for number in numbers]
     marked = np.full((len(samples) or 1, max(map(len, samples), default=2)), pad_id, np.int64)
     for row, sample in zip(marked, samples, strict=False):

@@ -28,14 +28,11 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._end = tokenizer.eos_token or ""
-        self._specials = sorted(
-            {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}, key=len, reverse=True
-        )
-        self._specials = [token for token in self._specials if token.strip()]
+        specials = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
+        self._specials = sorted(filter(str.strip, specials), key=len, reverse=True)
         # The post-processor of a few tokenizers ends every text by itself.
-        self._adds_end = bool(self._end) and tokenizer("a").input_ids[-1:] == [
-            tokenizer.eos_token_id
-        ]
+        last = tokenizer("a").input_ids[-1:] if self._end else []
+        self._adds_end = last == [tokenizer.eos_token_id]
 
     @property
     def has_template(self) -> bool:
@@ -43,7 +40,7 @@ class Encoder:
 
     def render(self, sample: Conversation | str) -> Rendered:
         if isinstance(sample, str):
-            text = sample + self._end * (not sample.endswith(self._end))
+            text = sample if sample.endswith(self._end) else sample + self._end
             return Rendered(text, [(0, len(text))] if sample.strip() else [], False)
         if not self.has_template:
             return self._without_template(sample)
@@ -55,10 +52,8 @@ class Encoder:
                 start, end = self._span_of(sample, index, text)
                 closing = self._closing_length(text[end:])
                 if not closing and index == len(sample.messages) - 1:
-                    text, closing = (
-                        text[:end] + self._end,
-                        len(self._end),
-                    )  # or it never learns to stop
+                    text = text[:end] + self._end  # or it never learns to stop
+                    closing = len(self._end)
                 spans.append((start, end + closing))
         return Rendered(text, spans, True)
 
@@ -67,9 +62,8 @@ class Encoder:
         for is_templated in (True, False):
             group = {n: each for n, each in enumerate(batch) if each.is_templated == is_templated}
             if group:
-                encoded.update(
-                    zip(group, self._encode(list(group.values()), is_templated), strict=True)
-                )
+                tokens = self._encode(list(group.values()), is_templated)
+                encoded.update(zip(group, tokens, strict=True))
         return [encoded[index] for index in range(len(batch))]
 
     def _encode(self, batch: list[Rendered], is_templated: bool) -> list[Tokens]:
@@ -96,22 +90,21 @@ class Encoder:
         return results
 
     def _span_of(self, sample: Conversation, index: int, text: str) -> tuple[int, int]:
-        """Where the text changes when this one answer does.
+        """Find an answer in the rendered text, as the span that changes when the answer does.
 
         Rendering a prefix of the conversation would not do: some templates rewrite earlier turns.
         """
         messages = list(sample.messages)
         messages[index] = {"role": "assistant", "content": _STAND_IN}
-        before, found, after = self._apply(Conversation(messages, sample.tools)).partition(
-            _STAND_IN
-        )
+        changed = self._apply(Conversation(messages, sample.tools))
+        before, found, after = changed.partition(_STAND_IN)
         if not found:
             raise BadSample(f"the chat template leaves out message {index + 1}")
         start = _shared_start(text, before)
         return start, len(text) - _shared_start(text[start:][::-1], after[::-1])
 
     def _closing_length(self, following: str) -> int:
-        """Up to the end of the special token that closes a turn."""
+        """Count the characters up to the end of the special token that closes a turn."""
         stripped = following.lstrip()
         token = next((token for token in self._specials if stripped.startswith(token)), None)
         return len(following) - len(stripped) + len(token) if token else 0
@@ -122,7 +115,7 @@ class Encoder:
                 sample.messages, tools=sample.tools, tokenize=False
             )
         except Exception as error:  # a template can raise whatever it likes
-            raise BadSample(f"the chat template rejects it ({error})") from None
+            raise BadSample(f"the chat template rejects it ({error})") from error
         return text
 
     def _without_template(self, sample: Conversation) -> Rendered:

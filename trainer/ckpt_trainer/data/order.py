@@ -10,7 +10,7 @@ _ROUNDS = 6
 
 
 def sample_at(position: int, samples: int, seed: int | None) -> int:
-    """Each epoch is a permutation, worked out for one position at a time. None does not shuffle."""
+    """Return the sample at this position. With a seed, each epoch is a new permutation."""
     epoch, index = divmod(position, samples)
     if seed is None:
         return index
@@ -20,9 +20,8 @@ def sample_at(position: int, samples: int, seed: int | None) -> int:
     while True:
         left, right = index >> half_bits, index & mask
         for turn in range(_ROUNDS):
-            digest = hashlib.blake2b(
-                f"{seed}/{epoch}/{turn}/{right}".encode(), digest_size=8
-            ).digest()
+            key = f"{seed}/{epoch}/{turn}/{right}".encode()
+            digest = hashlib.blake2b(key, digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(digest, "little") & mask)
         index = left << half_bits | right
         if index < samples:

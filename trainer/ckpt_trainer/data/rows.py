@@ -19,6 +19,7 @@ Rows = Iterator[tuple[int, Any]]
 _CHUNK_CHARACTERS = 1 << 20
 _LONGEST_ROW = 1 << 26
 _SPACE = re.compile(r"\s*")
+_QUOTE_FIX = "Quote any text that holds the separator, and start the file with its header."
 
 
 def bad_row(
@@ -32,7 +33,7 @@ def place(path: Path, line: int) -> str:
 
 
 def read(path: Path) -> Iterator[tuple[int, Row]]:
-    """Column names come in lower case, and rows that hold nothing are skipped."""
+    """Yield the line and the row, with column names in lower case. Empty rows are skipped."""
     for line, row in _read(path):
         if not isinstance(row, dict):
             raise bad_row(path, line, "it is not an object with named fields")
@@ -53,18 +54,17 @@ def _read(path: Path) -> Rows:
         try:
             with path.open(encoding="utf-8-sig") as file:
                 yield from reader(path, file)
-        except UnicodeDecodeError:
-            message = f"{path} is not UTF-8 text."
-            raise CkptError(
-                "data-invalid", message, "Save it as UTF-8 (in Excel: CSV UTF-8)."
-            ) from None
+        except UnicodeDecodeError as error:
+            fix = "Save it as UTF-8 (in Excel: CSV UTF-8)."
+            raise CkptError("data-invalid", f"{path} is not UTF-8 text.", fix) from error
     else:
         message = f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file."
         raise CkptError("data-invalid", message, "Convert it to one of those.")
 
 
 def _json(path: Path, file: IO[str]) -> Rows:
-    """An array of objects, or objects one after another: people give either name to both."""
+    """Read an array of objects, or objects one after another, whatever the file's suffix."""
+    # Not ijson: it gives no line numbers, and refuses NaN and integers over 64 bits.
     decoder, text, at, line, is_array = json.JSONDecoder(), "", 0, 1, None
     while True:
         start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
@@ -74,8 +74,8 @@ def _json(path: Path, file: IO[str]) -> Rows:
                 break
             at = 0
         elif is_array is None:
-            is_array = text[at] == "["
-            at += is_array
+            if is_array := text[at] == "[":
+                at += 1
         elif is_array and text[at] in ",]":
             is_array, at = text[at] == ",", at + 1
         else:
@@ -87,9 +87,8 @@ def _json(path: Path, file: IO[str]) -> Rows:
                 ):
                     text, at = text[at:] + more, 0  # the row may go on in the next chunk
                     continue
-                raise bad_row(
-                    path, line, f"it is not valid JSON ({getattr(error, 'msg', 'too deep')})"
-                ) from None
+                problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep')})"
+                raise bad_row(path, line, problem) from error
             yield line, row
             line, at = line + text.count("\n", at, end), end
     if is_array:
@@ -114,33 +113,23 @@ def _table(path: Path, file: IO[str]) -> Rows:
     line = first
     try:
         names = [name.strip().lower() for name in next(reader, [])]
-        if len(set(filter(None, names))) < len(list(filter(None, names))):
+        named = [name for name in names if name]
+        if len(set(named)) < len(named):
             raise bad_row(path, first, "two columns have the same name", "Rename one.")
         line = first + reader.line_num
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                if len(cells) < len(list(filter(None, names))) or any(cells[len(names) :]):
+            stripped = [cell.strip().lower() for cell in cells]
+            if any(stripped) and stripped != names:  # joined files repeat the header
+                if len(cells) < len(named) or any(cells[len(names) :]):
                     problem = (
                         f"it has {len(cells)} cells, and the header on line {first} has "
                         f"{len(names)}"
                     )
-                    raise bad_row(
-                        path,
-                        line,
-                        problem,
-                        "Quote any text that holds the separator, and start the file with its "
-                        "header.",
-                    )
-                if [
-                    cell.strip().lower() for cell in cells
-                ] != names:  # as when two files were joined
-                    yield (
-                        line,
-                        {name: cell for name, cell in zip(names, cells, strict=False) if name},
-                    )
+                    raise bad_row(path, line, problem, _QUOTE_FIX)
+                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
             line = first + reader.line_num
     except csv.Error as error:
-        raise bad_row(path, line, f"its quotes do not match ({error})") from None
+        raise bad_row(path, line, f"its quotes do not match ({error})") from error
 
 
 def _parquet(path: Path) -> Rows:
@@ -151,6 +140,5 @@ def _parquet(path: Path) -> Rows:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:
-        raise CkptError(
-            "data-invalid", f"{path} cannot be read as Parquet: {error}", "Copy it again."
-        ) from None
+        message = f"{path} cannot be read as Parquet: {error}"
+        raise CkptError("data-invalid", message, "Copy it again.") from error

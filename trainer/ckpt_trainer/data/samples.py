@@ -31,7 +31,7 @@ _ROLES = {
 
 
 class BadSample(Exception):
-    """The problem, and optionally its remedy."""
+    """A row that cannot be trained on. Its arguments are the problem, and optionally a fix."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Conversation:
 
 
 def recognise(present: Collection[str], given: Mapping[Any, str]) -> dict[str, str]:
-    """Which column plays which part."""
+    """Map each part of a sample, such as "prompt", to its column. `given` is the user's choice."""
     parts = {str(part): name.strip().lower() for part, name in given.items()}
     listed = f"Its columns are {wording.some(present, 12)}."
     for part, name in parts.items():
@@ -51,12 +51,10 @@ def recognise(present: Collection[str], given: Mapping[Any, str]) -> dict[str, s
             )
     if "text" in parts:
         return {"text": parts["text"]}
-    wanted = ["system"] + ["messages"] * (not parts.keys() & {"prompt", "response"})
-    for part in (*wanted, "prompt", "response", "text"):
-        is_settled = "messages" in parts or (
-            part == "text" and parts.keys() & {"prompt", "response"}
-        )
-        if part in parts or (is_settled and part != "system"):
+    for part in ("system", "messages", "prompt", "response", "text"):
+        if part in parts or (part != "system" and "messages" in parts):
+            continue
+        if part in ("messages", "text") and parts.keys() & {"prompt", "response"}:
             continue
         found = [
             name for name in _USUAL_NAMES[part] if name in present and name not in parts.values()
@@ -76,8 +74,12 @@ def recognise(present: Collection[str], given: Mapping[Any, str]) -> dict[str, s
             "it has no messages, no prompt with a response, and no text",
             f"{listed} Name them in the config: {example}. A table must start with its header.",
         )
-    extras = ("tools",) if "messages" in parts else ("history",) if "prompt" in parts else ()
-    return parts | {name: name for name in extras if name in present}
+    if "messages" in parts:
+        if "tools" in present:
+            parts["tools"] = "tools"
+    elif "prompt" in parts and "history" in present:
+        parts["history"] = "history"
+    return parts
 
 
 def interpret(row: Row, parts: Mapping[str, str]) -> Conversation | str:
@@ -86,21 +88,17 @@ def interpret(row: Row, parts: Mapping[str, str]) -> Conversation | str:
 
     if "text" in parts:
         return _text(cell("text"), parts["text"])
-    messages = (
-        [{"role": "system", "content": _text(cell("system"), "system")}] if cell("system") else []
-    )
+    messages = [_message("system", _text(cell("system"), "system"))] if cell("system") else []
     if "messages" in parts:
         listed = _messages(cell("messages"), parts["messages"])
         has_own_system = bool(listed) and listed[0]["role"] == "system"
         tools = _listed(cell("tools"), "tools") if cell("tools") else None
         return Conversation(listed if has_own_system else messages + listed, tools)
-    for turn in _listed(cell("history"), "history") if cell("history") else ():
+    for turn in _listed(cell("history") or [], "history"):
         if not isinstance(turn, list) or len(turn) != 2:
             raise BadSample("history is not a list of [question, answer] pairs")
-        messages += [
-            _message(role, _text(t, "history"))
-            for role, t in zip(("user", "assistant"), turn, strict=True)
-        ]
+        messages.append(_message("user", _text(turn[0], "history")))
+        messages.append(_message("assistant", _text(turn[1], "history")))
     for part, role in (("prompt", "user"), ("response", "assistant")):
         if isinstance(cell(part), list):
             messages += _messages(cell(part), parts[part])
@@ -124,10 +122,9 @@ def _text(value: Any, column: str) -> str:
     if isinstance(value, str):
         try:
             value.encode()
-        except UnicodeEncodeError:
-            raise BadSample(
-                f"{column} holds half of a surrogate pair, which is no character"
-            ) from None
+        except UnicodeEncodeError as error:
+            problem = f"{column} holds half of a surrogate pair, which is no character"
+            raise BadSample(problem) from error
         return value
     if type(value) in (int, float):  # as a CSV file would give it
         return str(value)
@@ -138,8 +135,8 @@ def _listed(value: Any, column: str) -> list[Any]:
     if isinstance(value, str):  # as a table holds it
         try:
             value = json.loads(value)
-        except ValueError:
-            raise BadSample(f"{column} is text, and not a list written as JSON") from None
+        except ValueError as error:
+            raise BadSample(f"{column} is text, and not a list written as JSON") from error
     if not isinstance(value, list):
         raise BadSample(f"{column} is not a list")
     return value
@@ -148,21 +145,17 @@ def _listed(value: Any, column: str) -> list[Any]:
 def _messages(value: Any, column: str) -> list[Message]:
     messages = []
     for number, turn in enumerate(_listed(value, column), 1):
-        fields = (
-            {str(k).lower(): v for k, v in turn.items() if v is not None}
-            if isinstance(turn, dict)
-            else {}
-        )
+        fields = {}
+        if isinstance(turn, dict):
+            fields = {str(k).lower(): v for k, v in turn.items() if v is not None}
         speaker = fields.pop("role", None) or fields.pop("from", None)
         role = _ROLES.get(str(speaker).strip().lower())
         if role is None:
             raise BadSample(
                 f"message {number} has the role {speaker!r}, not system, user, assistant or tool"
             )
-        content = fields.pop(
-            "content" if "content" in fields else "value", "" if "tool_calls" in fields else None
-        )
-        messages.append(
-            {**fields, **_message(role, _text(content, f"the content of message {number}"))}
-        )
+        key = "content" if "content" in fields else "value"
+        content = fields.pop(key, "" if "tool_calls" in fields else None)
+        text = _text(content, f"the content of message {number}")
+        messages.append({**fields, **_message(role, text)})
     return messages

@@ -30,7 +30,7 @@ _SETTINGS = ("lr", "initial_lr")
 def load(
     strategy: Strategy, source: Checkpoint, learning_rate: float, weights_only: bool
 ) -> list[str]:
-    """Returns what was carried over and what was not. `learning_rate` is that of the next step."""
+    """Load the weights and Adam's state, and say what was lost. `learning_rate` is the next."""
     weights = _weights(strategy, source)
     adam, proof = (None, "") if weights_only else _adam(strategy, source)
     strategy.load("master", {name: weights[name] for name in strategy.shapes if name in weights})
@@ -60,7 +60,7 @@ def load(
 
 
 def adopt_config(model: Any, source: Checkpoint) -> None:
-    """The same weights under another config, such as another RoPE, are another model."""
+    """Take the checkpoint's token ids, and refuse any other difference, such as another RoPE."""
     if source.kind == "adapter" or source.config is None:
         return
     ours = model.config.to_dict()
@@ -78,33 +78,29 @@ def adopt_config(model: Any, source: Checkpoint) -> None:
 
 
 def _weights(strategy: Strategy, source: Checkpoint) -> dict[str, LazyTensor]:
-    """An adapter's file has been loaded already. Only shards have anything more exact."""
-    is_adapter = source.kind == "adapter"
-    if source.shards is None:
-        found = {} if is_adapter else stored_weights.of(strategy.model, source)
-    else:
+    """Return the weights to load. An adapter is loaded already, so only its shards count."""
+    if source.shards is not None:
         found = _renamed(source.shards.tensors, strategy)
-    if found or source.shards or not is_adapter:
-        for name, shape in strategy.shapes.items():
-            if name not in found or found[name].shape != shape:
-                raise CkptError(
-                    "base-mismatch",
-                    f"{source.name} has no {name} of shape {wording.shape(shape)}.",
-                    "Give the model that it was trained from, under the same major version of "
-                    "transformers. Or run `ckpt consolidate`, and train from the result.",
-                )
+    elif source.kind == "adapter":
+        return {}
+    else:
+        found = stored_weights.of(strategy.model, source)
+    for name, shape in strategy.shapes.items():
+        if name not in found or found[name].shape != shape:
+            raise CkptError(
+                "base-mismatch",
+                f"{source.name} has no {name} of shape {wording.shape(shape)}.",
+                "Give the model that it was trained from, under the same major version of "
+                "transformers. Or run `ckpt consolidate`, and train from the result.",
+            )
     return found
 
 
 def _renamed(saved: Tensors, strategy: Strategy) -> dict[str, LazyTensor]:
-    names = _our_names(saved, strategy)
-    return {names[name]: tensor for name, tensor in saved.items()}
-
-
-def _our_names(saved: Any, strategy: Strategy) -> dict[str, str]:
-    """Wrappers and the adapter's own name do not matter."""
+    """Give saved tensors our parameter names, ignoring wrappers and the adapter's own name."""
     ours = {(key.role, key.stem): name for name, key in keys.parse(strategy.shapes).items()}
-    return {name: ours.get((k.role, k.stem), name) for name, k in keys.parse(saved).items()}
+    names = {name: ours.get((k.role, k.stem), name) for name, k in keys.parse(saved).items()}
+    return {names[name]: tensor for name, tensor in saved.items()}
 
 
 def _adam(strategy: Strategy, source: Checkpoint) -> tuple[Adam, str]:
@@ -124,7 +120,7 @@ def _adam(strategy: Strategy, source: Checkpoint) -> tuple[Adam, str]:
 
 
 def _from_optimizer_file(strategy: Strategy, source: Checkpoint) -> tuple[Adam, str]:
-    """torch keys the state by position, so a wrong guess at the order would go unnoticed."""
+    """Read optimizer.pt, with the evidence for its order: torch keys the state by position."""
     path = source.home / "optimizer.pt"
     if not path.is_file():
         raise _unproven(source, "it has no optimizer.pt")
@@ -141,8 +137,8 @@ def _from_optimizer_file(strategy: Strategy, source: Checkpoint) -> tuple[Adam, 
             for index, name in zip(group["params"], names, strict=True)
             if index in states
         ]
-    except (LookupError, TypeError, ValueError):
-        raise _unproven(source, "its optimizer.pt is not laid out as torch writes it") from None
+    except (LookupError, TypeError, ValueError) as error:
+        raise _unproven(source, "its optimizer.pt is not laid out as torch writes it") from error
     steps = {int(file.number(state["step"])) for _, state, _ in placed}
     if len(steps) != 1:
         raise _unproven(source, "its parameters have taken different numbers of steps")
@@ -158,9 +154,8 @@ def _parameter_names(
 ) -> tuple[list[list[str]], str]:
     recorded = source.manifest.foreign if source.manifest else None
     if recorded and recorded.parameter_names:
-        return [
-            list(names) for names in recorded.parameter_names
-        ], "its ckpt.json names each parameter"
+        names = [list(group) for group in recorded.parameter_names]
+        return names, "its ckpt.json names each parameter"
     if all("param_names" in group for group in groups):
         return [group["param_names"] for group in groups], "its optimizer names each parameter"
     expected = _groups_of_trainer(strategy.model, strategy.shapes)

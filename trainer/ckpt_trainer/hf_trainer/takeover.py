@@ -34,10 +34,11 @@ _ALTERNATIVES = (
     {"lr_scheduler_type", "lr_scheduler_kwargs"},
 )
 _OTHER_SENSES = ("vision_config", "visual", "audio_config", "mm_vision_tower", "use_backbone_lora")
+_OTHER_HEADS = ("Classification", "MaskedLM", "QuestionAnswering")
 
 
 def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json]:
-    """Also returns the new run's settings: those that are given, over the Trainer's own."""
+    """Return what is taken over, and the new run's settings: `given` over the Trainer's own."""
     source = _source(spec)
     history = source.history
     if history is None or history.step is None:
@@ -50,7 +51,7 @@ def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json
         theirs["max_steps"] = history.max_steps
     if theirs.get("lr_scheduler_type", "linear") not in get_args(Schedule):
         del theirs["lr_scheduler_type"]
-    samples = _share_out(theirs, source, ranks)
+    samples = _spread_over_ranks(theirs, source, ranks)
     overruled = set(given).union(*(keys for keys in _ALTERNATIVES if keys & given.keys()))
     kept = {key: value for key, value in theirs.items() if key not in overruled}
     notes = [*source.notes]
@@ -67,19 +68,7 @@ def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json
 
 
 def refuse_untrainable(source: Checkpoint, model_config: Json | None) -> None:
-    config, adapter = model_config or {}, source.adapter_config or {}
-    architecture = modelconfig.architecture(config) or ""
-    reasons = {
-        "its model also takes images or sound": any(key in config for key in _OTHER_SENSES),
-        "it trains a prefix": config.get("pre_seq_len"),
-        f"its method is {adapter.get('peft_type')}": adapter.get("peft_type", "LORA") != "LORA",
-        f"its task is {adapter.get('task_type')}": adapter.get("task_type")
-        not in (None, "CAUSAL_LM"),
-        f"its model is a {architecture}": config.get("is_encoder_decoder")
-        or architecture.endswith(("Classification", "MaskedLM", "QuestionAnswering")),
-        "it trains a reward model": (source.home / "value_head.safetensors").exists(),
-    }
-    for reason in (reason for reason, applies in reasons.items() if applies):
+    if reason := _why_untrainable(source, model_config or {}):
         trainer = trainers.identify(source) or trainers.TRANSFORMERS
         raise CkptError(
             "wrong-kind",
@@ -87,6 +76,21 @@ def refuse_untrainable(source: Checkpoint, model_config: Json | None) -> None:
             f"{source.name}: {reason}.",
             f"Resume it in {trainer.name}: {trainer.resume_command(source.home)}",
         )
+
+
+def _why_untrainable(source: Checkpoint, config: Json) -> str | None:
+    adapter, architecture = source.adapter_config or {}, modelconfig.architecture(config) or ""
+    if any(key in config for key in _OTHER_SENSES):
+        return "its model also takes images or sound"
+    if config.get("pre_seq_len"):
+        return "it trains a prefix"
+    if adapter.get("peft_type", "LORA") != "LORA":
+        return f"its method is {adapter['peft_type']}"
+    if adapter.get("task_type") not in (None, "CAUSAL_LM"):
+        return f"its task is {adapter['task_type']}"
+    if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_HEADS):
+        return f"its model is a {architecture}"
+    return "it trains a reward model" if (source.home / "value_head.safetensors").exists() else None
 
 
 def _source(spec: PathLike | None) -> Checkpoint:
@@ -101,8 +105,8 @@ def _source(spec: PathLike | None) -> Checkpoint:
     return source
 
 
-def _share_out(theirs: Json, source: Checkpoint, ranks: int) -> int | None:
-    """Returns the samples of a step, and keeps them on other ranks where they divide."""
+def _spread_over_ranks(theirs: Json, source: Checkpoint, ranks: int) -> int | None:
+    """Rescale the accumulation in `theirs` to our ranks, and return the samples of their step."""
     if _BATCH not in theirs or _PASSES not in theirs:
         return None
     their_ranks = (
@@ -122,8 +126,12 @@ def _what_is_trained(source: Checkpoint, given: Mapping[str, Any]) -> Json:
         raise CkptError("config-invalid", message, "Leave that out.")
     if source.kind != "adapter":
         return {}
-    for key, value in lora.items() if isinstance(lora, dict) else ():
-        ours, theirs = (sorted(v) if isinstance(v, list) else v for v in (value, saved.get(key)))
+    if not isinstance(lora, dict):
+        lora = {}
+    for key, value in lora.items():
+        ours, theirs = (
+            sorted(v, key=str) if isinstance(v, list) else v for v in (value, saved.get(key))
+        )
         if ours != theirs and value != "all-linear":  # which is saved as the names that it found
             message = f"The config has lora.{key}={value!r}, and {source.name} has {theirs!r}."
             raise CkptError("config-invalid", message, "Leave `lora` out: the checkpoint has it.")
@@ -131,7 +139,7 @@ def _what_is_trained(source: Checkpoint, given: Mapping[str, Any]) -> Json:
 
 
 def _arguments(home: Path) -> Json:
-    """Read as data, like every pickle."""
+    """Read the settings that carry over from training_args.bin, without running the pickle."""
     path = home / "training_args.bin"
     saved = getattr(torchfile.read(path).root, "state", None) if path.is_file() else None
     found = {key: saved.get(key) for key in _CARRIED} if isinstance(saved, dict) else {}

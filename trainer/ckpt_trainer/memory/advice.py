@@ -33,7 +33,7 @@ def suggest(
     *,
     may_switch_to_lora: bool = True,
 ) -> list[Suggestion]:
-    """One that keeps what is trained, and if that is costly or impossible, one with a LoRA."""
+    """Suggest overrides that fit. If that takes offload or fails, also suggest a LoRA."""
     changes = list(_changes(estimator, config))
     found = [_cheapest(estimator, config, [], changes, room_bytes)]
     is_costly = found[0] is None or any("offload" in each for each in found[0].overrides)
@@ -44,7 +44,7 @@ def suggest(
 
 
 def _changes(estimator: MemoryEstimator, config: TrainConfig) -> Iterator[_Change]:
-    """From the cheapest to the dearest. Of two that set one key, the later counts."""
+    """Yield the possible changes, cheapest first. Of two that set one key, the later counts."""
     batch, passes = config.per_device_train_batch_size, config.gradient_accumulation_steps
     if config.attn_implementation == "eager":
         yield _Change({"attn_implementation": "sdpa"}, "")
@@ -83,10 +83,9 @@ def _cheapest(
     def fits(chosen: Sequence[_Change]) -> bool:
         try:
             changed = replace(config, **_settings([*needed, *chosen]))
-            return all(  # the first needs no trace
-                estimator.on_device(changed, with_passes=each).total <= room
-                for each in (False, True)
-            )
+            if estimator.on_device(changed, with_passes=False).total > room:  # needs no trace
+                return False
+            return estimator.on_device(changed).total <= room
         except Exception as error:  # the model or the user's JSON forbids it, or the trace fails
             estimator.skipped.append(failures.describe(error))
             return False

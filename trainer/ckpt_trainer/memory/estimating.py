@@ -71,11 +71,8 @@ def estimate(
     longest = None if any(each.startswith("max_length") for each in overrides) else _longest(run)
     estimator = estimator_for(config, ranks, longest, run)
     config = with_adapter_found(config, run)
-    counts, gpu, host = (
-        estimator.counts(config),
-        estimator.on_device(config),
-        estimator.on_host(config),
-    )
+    counts = estimator.counts(config)
+    gpu, host = estimator.on_device(config), estimator.on_host(config)
     verdict: Literal["fits", "tight", "does-not-fit"] | None = None
     suggestions: list[Suggestion] = []
     if capacity is not None:
@@ -113,7 +110,7 @@ def estimate(
 
 
 def parse_gpus(text: str) -> tuple[int, int]:
-    """Their number, and the bytes of each. A card that is sold as 24 GB has 24 GiB."""
+    """Parse "4x24GB" into a count and the bytes of each. A card sold as 24 GB has 24 GiB."""
     match = _GPUS.fullmatch(text.strip())
     if not match or int(match[1] or 1) < 1 or not 0 < float(match[2]) < 1e6:
         raise ValueError(f"{text!r} does not describe GPUs, as 4x24GB or 80GB does")
@@ -121,7 +118,7 @@ def parse_gpus(text: str) -> tuple[int, int]:
 
 
 def room(capacity_bytes: int) -> int:
-    """What tensors can safely take of a GPU."""
+    """Return the bytes of a GPU that tensors can safely take."""
     return int(_USABLE * (capacity_bytes - _CONTEXT_BYTES))
 
 
@@ -133,7 +130,7 @@ def estimator_for(
 
 
 def with_adapter_found(config: TrainConfig, run: Path | None) -> TrainConfig:
-    """With `continue_from` as the folder of its config, wherever that has gone."""
+    """Point `continue_from` at the adapter's folder, or at the run's own copy of it."""
     if not config.continue_from:
         return config
     folder = run / filenames.PARENTS / origin.CONTINUED if run else None
@@ -175,8 +172,10 @@ def _longest(run: Path | None) -> int | None:
 
 
 def _checkpoints_kept(config: TrainConfig, ranks: int, saved: Training | None) -> int | None:
-    """At the most: with the best one, and with a new one before an old one goes."""
-    limit = config.save_total_limit and config.save_total_limit + 1 + bool(config.eval_file)
+    """Return the most checkpoints that the run has on disk at once, if that is known."""
+    limit = None
+    if config.save_total_limit:  # a new one is written before an old one goes, and the best stays
+        limit = config.save_total_limit + (2 if config.eval_file else 1)
     paths, samples = [Path(name) for name in config.train_file], 0
     if config.save_minutes:
         return limit
@@ -199,7 +198,7 @@ def _strategy(config: TrainConfig, ranks: int) -> str:
 def _explanations(
     estimator: MemoryEstimator, config: TrainConfig, gpu: MemorySplit, capacity: int | None
 ) -> Iterator[str]:
-    """`capacity` is given where the run does not simply fit."""
+    """Yield the notes of an estimate. `capacity` is given unless the run simply fits."""
     if estimator.untraceable:
         yield (
             f"The model could not be traced: {estimator.untraceable}. These figures "

@@ -78,7 +78,7 @@ class MemoryEstimator:
         return self._counts[key]
 
     def on_device(self, config: TrainConfig, *, with_passes: bool = True) -> MemorySplit:
-        """Without the passes, it is what no batch size or length changes."""
+        """Return a device's peak. Without the passes, it is the part that no batch size changes."""
         settings = (
             deepspeed_config.resolve(config, self.ranks, self.settings) if config.stage else {}
         )

@@ -1,4 +1,4 @@
-"""The memory of one device's passes before any sharding, and the terms that it is told in."""
+"""The types that describe a device's memory and a model's size."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 @dataclass(frozen=True)
 class MemorySplit:
-    """Bytes, at the moment when their sum is highest."""
+    """Bytes by use, at the moment when their sum is highest."""
 
     weights: int = 0
     gradients: int = 0
@@ -26,7 +26,7 @@ class MemorySplit:
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """In elements, except where the name says bytes."""
+    """A model's size, in elements except where the name says bytes."""
 
     parameters: int
     trained: int

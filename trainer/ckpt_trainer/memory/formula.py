@@ -42,7 +42,7 @@ class Formula:
         self._layers = size("num_hidden_layers", "num_layers", "n_layer", "n_layers")
         self._vocabulary = size(*reversed(modelconfig.VOCABULARY_KEYS))
         self._heads = heads = size("num_attention_heads", "n_head", "n_heads")
-        grouped = ["multi_query_group_num"] * bool(settings.get("multi_query_attention"))
+        grouped = ["multi_query_group_num"] if settings.get("multi_query_attention") else []
         head = size("head_dim", "kv_channels", default=hidden // heads)
         self._query = heads * head
         self._key = size("num_key_value_heads", *grouped, default=heads) * head
@@ -65,7 +65,8 @@ class Formula:
             sum(shapes[name][0] * shapes[name][1] for name in names)
             for names in (("qkv", "o"), ("gate_up", "down"))
         )
-        base = self._layers * (attention + self._experts * mlp) + embedding * (2 - self._is_tied)
+        base = self._layers * (attention + self._experts * mlp)
+        base += embedding if self._is_tied else 2 * embedding
         if not config.is_lora:
             return ParameterCounts(base, base, embedding, embedding, 0)
         rank, adapted = self._lora(config)
@@ -96,9 +97,9 @@ class Formula:
         forward = MemorySplit(
             activations=tokens * kept,
             logits=12 * tokens * self._vocabulary,
-            buffers=counts.trained * width * (width < gradient_width),
+            buffers=counts.trained * width if width < gradient_width else 0,
         )
-        earlier = MemorySplit(gradients=gradients * (config.gradient_accumulation_steps > 1))
+        earlier = MemorySplit(gradients=gradients if config.gradient_accumulation_steps > 1 else 0)
         end = MemorySplit(gradients=gradients, activations=tokens * layer)
         return Footprint(highest([forward + earlier, end]), forward)
 
@@ -116,14 +117,16 @@ class Formula:
         }
 
     def _lora(self, config: TrainConfig) -> tuple[int, list[tuple[int, int]]]:
-        """Its rank, and the shapes that it adapts in each layer: all, for names not known here."""
+        """Return the rank and the adapted shapes of a layer: all of them, for unknown names."""
         options, shapes = config.lora or {}, self._matrices()
         if config.continue_from:
             options = jsonfile.read(Path(config.continue_from, filenames.ADAPTER_CONFIG))
         targets = options.get("target_modules")
+        if not isinstance(targets, list):
+            targets = []
         named = [
             shapes[role]
-            for target in (targets if isinstance(targets, list) else ())
+            for target in targets
             for role, pattern in _NAMES.items()
             if re.fullmatch(pattern, str(target).rpartition(".")[2])
         ]

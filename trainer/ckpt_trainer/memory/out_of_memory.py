@@ -79,12 +79,13 @@ def _advice(config: TrainConfig, ranks: Ranks, longest: int | None) -> tuple[str
         overrides += ["--allow", "data-changed"]
     if not has_started:
         return split, f"Start it again with: {shlex.join(overrides)}"
-    overrides += ["--nproc", str(ranks.size)] * (ranks.size > 1 and ranks.were_launched_by_us)
+    if ranks.size > 1 and ranks.were_launched_by_us:
+        overrides += ["--nproc", str(ranks.size)]
     return split, wording.command("resume-train", folder, *overrides)
 
 
 def _usable_bytes(device: torch.device) -> int:
-    """With what this process has, since DeepSpeed never lets go of its engine."""
+    """Return the free memory plus what this process holds: DeepSpeed never frees its engine."""
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
         return int(0.9 * (free + torch.cuda.memory_reserved(device)))

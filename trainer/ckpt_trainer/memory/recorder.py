@@ -23,7 +23,7 @@ class Allocation:
 
 
 class Recorder(TorchDispatchMode):
-    """Token ids, positions and masks stay real, so that the model takes its usual branches."""
+    """Records allocations. Ids, positions and masks stay real, so the model branches as usual."""
 
     def __init__(
         self, fake: FakeTensorMode, weights: Iterable[torch.Tensor], vocabulary: int

@@ -19,7 +19,7 @@ def on_device(
     if config.stage:
         return _under_zero(config, ranks, counts, passes, deepspeed["zero_optimization"])
     trained = counts.trained
-    bucket = min(trained, BUCKET_ELEMENTS + counts.largest_trained) * (ranks > 1)
+    bucket = min(trained, BUCKET_ELEMENTS + counts.largest_trained) if ranks > 1 else 0
     update = MemorySplit(gradients=4 * trained, buffers=4 * bucket)
     lasting = MemorySplit(weights=counts.frozen_bytes + 4 * trained, optimizer=8 * trained)
     return lasting + highest([passes.peak, update])
@@ -29,30 +29,30 @@ def _under_zero(
     config: TrainConfig, ranks: int, counts: ParameterCounts, passes: Footprint, zero: Json
 ) -> MemorySplit:
     width, share = config.bytes_per_value, -(-counts.trained // ranks)
-    keeps_state = config.offloaded == "none"
+    kept = share if config.offloaded == "none" else 0  # elements whose state is on the device
     weights = counts.frozen_bytes + width * counts.trained
     # A gradient is whole until its bucket has been reduced.
     buckets = int(zero["reduce_bucket_size"]) * (2 if zero.get("overlap_comm") else 1)
-    in_flight, stepped = buckets + counts.largest_trained, share
+    in_flight, stepped = buckets + counts.largest_trained, kept
     if config.stage == 3:
         weights = 0 if config.offloaded == "all" else -(-weights // ranks)
         gathered = int(zero.get("stage3_max_live_parameters", _BILLION)) + counts.largest
         in_flight += min(counts.parameters, gathered)
-        stepped = min(share, int(zero.get("sub_group_size", _BILLION)))
+        stepped = min(kept, int(zero.get("sub_group_size", _BILLION)))
     # Stage 1 has whole gradients, as the trace does. The others keep their share.
-    own = MemorySplit(gradients=width * share * keeps_state)
+    own = MemorySplit(gradients=width * kept)
     backward = passes.peak if config.stage == 1 else passes.peak_without_gradients + own
     backward += MemorySplit(buffers=width * in_flight)
     # The optimizer takes its gradients in fp32.
-    update = replace(own, buffers=4 * stepped * keeps_state)
+    update = replace(own, buffers=4 * stepped)
     if config.stage == 1:
         update += MemorySplit(gradients=width * counts.trained)
-    lasting = MemorySplit(weights=weights, optimizer=_STATE_BYTES * share * keeps_state)
+    lasting = MemorySplit(weights=weights, optimizer=_STATE_BYTES * kept)
     return lasting + highest([backward, update])
 
 
 def on_host(config: TrainConfig, ranks: int, counts: ParameterCounts) -> MemorySplit:
-    """Over all ranks: while they load the model, or while they train."""
+    """Return the peak in host memory over all ranks, while they load the model or train."""
     width, trained = config.bytes_per_value, counts.trained
     weights = counts.frozen_bytes + trained * (width if config.stage else 4)
     loading = MemorySplit(
@@ -61,7 +61,7 @@ def on_host(config: TrainConfig, ranks: int, counts: ParameterCounts) -> MemoryS
     if config.offloaded == "none":
         return highest([loading, MemorySplit(buffers=_STATE_BYTES * trained)])  # a save's copy
     training = MemorySplit(
-        weights=weights * (config.offloaded == "all"),
+        weights=weights if config.offloaded == "all" else 0,
         gradients=(4 + width) * trained,  # as they add up, and as the optimizer takes them
         optimizer=_STATE_BYTES * trained,
     )

@@ -40,7 +40,7 @@ class Traced:
         return _count_parameters(self._build(config, None))
 
     def footprint(self, config: TrainConfig, length: int, counts: ParameterCounts) -> Footprint:
-        """A deep model is traced at two small depths, since each further layer adds the same."""
+        """Trace the passes. A deep model is traced at two small depths, and extrapolated."""
         with architecture.quiet():
             described = model.read_config(self._folder, config, False)[0].get_text_config()
         depth = getattr(described, "num_hidden_layers", 0)
@@ -79,11 +79,11 @@ class Traced:
             config = replace(config, lora={**config.lora, "init_lora_weights": True})
         with architecture.quiet():
             described, options = model.read_config(self._folder, config, False)
-            text = described.get_text_config()
-            for key, value in vars(text).items() if depth else ():
-                if isinstance(value, list) and len(value) == text.num_hidden_layers:
-                    vars(text)[key] = value[:depth]
             if depth:
+                text = described.get_text_config()
+                for key, value in vars(text).items():
+                    if isinstance(value, list) and len(value) == text.num_hidden_layers:
+                        vars(text)[key] = value[:depth]
                 text.num_hidden_layers = depth
             with torch.device("meta"), architecture.hub_kernels(allowed=False):
                 built = model.build_empty(described, config, False, options)
@@ -100,7 +100,7 @@ def _count_parameters(built: Any) -> ParameterCounts:
 
 
 def _period(kinds: list[str]) -> int:
-    """After how many layers the pattern of sliding and full attention repeats."""
+    """Count the layers after which the pattern of sliding and full attention repeats."""
     return next(n for n in itertools.count(1) if kinds[n:] == kinds[: max(0, len(kinds) - n)])
 
 
@@ -120,8 +120,9 @@ def _trace(built: Any, config: TrainConfig, length: int) -> Phases:
     positions = torch.arange(ids.numel()).view_as(ids)[:, :-1].flatten()
     batch = Batch(ids, positions, torch.zeros_like(positions))
     recorder = Recorder(fake, weights, len(built.get_input_embeddings().weight))
-    for weight in (each for each in weights if each.requires_grad):
-        weight.register_post_accumulate_grad_hook(lambda p: recorder.label(p.grad, "gradients"))
+    for weight in weights:
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda p: recorder.label(p.grad, "gradients"))
     if not config.use_cpu:
         _as_on_a_gpu(built)
     if config.stage == 3:
@@ -173,7 +174,7 @@ def _peaks(events: list[tuple[Allocation, int]], cuts: list[int]) -> Phases:
 
 
 def _keep_inputs_of_frozen_layers(built: Any) -> None:
-    """ZeRO-3's linear function saves its input whether or not the weight needs a gradient."""
+    """Make frozen linear layers save their inputs, as ZeRO-3's linear function does."""
 
     def hook(_layer: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> Any:
         return _Keeping.apply(output, inputs[0])  # type: ignore[no-untyped-call]
@@ -195,7 +196,7 @@ class _Keeping(torch.autograd.Function):
 
 
 class _GpuKernels(TorchFunctionMode):
-    """A GPU fuses attention even with dropout, and keeps one byte for each dropped-out value."""
+    """Allocates as a GPU does: attention is fused even with dropout, whose mask is one byte."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -209,7 +210,7 @@ class _GpuKernels(TorchFunctionMode):
 
 
 def _as_on_a_gpu(built: Any) -> None:
-    """Entered again for each layer, since a recomputation runs outside the modes of its caller."""
+    """Run each layer under `_GpuKernels`. A recomputation does not inherit its caller's modes."""
 
     def entering(forward: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ def _check_sizes(folder: Path) -> None:
 
 
 def asks_for_hub_kernels(config: TrainConfig) -> bool:
-    """An attention implementation such as `kernels-community/flash-attn2` is one too."""
+    """Whether `use_kernels` is on, or attention is a repository such as `org/flash-attn2`."""
     return bool(config.model_kwargs.get("use_kernels")) or "/" in (config.attn_implementation or "")
 
 
@@ -131,7 +132,7 @@ def read_config(folder: Path, config: TrainConfig, trust_remote_code: bool) -> t
 
 
 def build_empty(described: Any, config: TrainConfig, trust_remote_code: bool, options: Json) -> Any:
-    """Without the minutes that random weights take."""
+    """Build the model with uninitialised weights, since random ones take minutes."""
     module = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
     with importlib.import_module(f"transformers.{module}").no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(
@@ -150,23 +151,23 @@ def _options(config: TrainConfig) -> Json:
 
 
 def _fill_partitions(model: Any, saved: Checkpoint, ranks: Ranks) -> list[str]:
-    """Each rank reads its own share, where transformers would read everything on the first.
+    """Read this rank's share of each parameter, and return the names that the files lack.
 
-    Returns the parameters that the files lack.
+    transformers would read everything on the first rank.
     """
     stored = stored_weights.of(model, saved)
     for name, parameter in model.named_parameters():
         if name in stored:
             zero.fill_partition(parameter, stored[name], ranks)
     for name, buffer in model.named_buffers():
-        buffer.data = (tensors.fill(buffer, stored[name]) if name in stored else buffer).to(
-            ranks.device
-        )
+        if name in stored:
+            tensors.fill(buffer, stored[name])
+        buffer.data = buffer.to(ranks.device)
     return [name for name, _ in model.named_parameters() if name not in stored]
 
 
 def exact_weights(model: Any, config: TrainConfig, folder: Path) -> Tensors:
-    """What ZeRO's master weights start from, where loading the model in 16 bits rounded it."""
+    """Return the stored weights for ZeRO's masters, if loading in 16 bits rounded them."""
     saved = Checkpoint.at(folder)
     dtypes = (tensors.stored_dtype(compute_dtype(config)), main_dtype(saved.tensors))
     if config.is_lora or dtypes[0] in (F32, dtypes[1]):
@@ -175,16 +176,14 @@ def exact_weights(model: Any, config: TrainConfig, folder: Path) -> Tensors:
 
 
 def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
-    """An adapter that is continued is only built: `load_continued` gives it its weights."""
+    """Add gradient checkpointing and the LoRA. `load_continued` fills a continued adapter."""
     if config.gradient_checkpointing:
         with blamed_on(
             "config-invalid", "gradient_checkpointing is not possible", "Switch it off."
         ):
             model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.continue_from:
-        with blamed_on(
-            "base-mismatch", f"{config.continue_from} does not fit the model", "Give its own base."
-        ):
+        with _blamed_on_base(config):
             saved = peft.PeftConfig.from_pretrained(str(continued))
             saved.inference_mode = False
             lora_options.check_patterns(saved, model, config.continue_from)
@@ -192,24 +191,21 @@ def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
     elif config.lora is not None:
         model = _wrap(model, lora_config(config))
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise CkptError(
-            "nothing-to-train",
-            "The model has no trainable parameter.",
-            "Check the options under `lora`.",
-        )
+        message = "The model has no trainable parameter."
+        raise CkptError("nothing-to-train", message, "Check the options under `lora`.")
     return model.train()
 
 
 def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
     brought = Checkpoint.at(continued).tensors
     changed = [p for name, p in model.named_parameters() if p.requires_grad or name in brought]
-    with (
-        blamed_on(
-            "base-mismatch", f"{config.continue_from} does not fit the model", "Give its own base."
-        ),
-        zero.gathered(changed, to_change=True),
-    ):
+    with _blamed_on_base(config), zero.gathered(changed, to_change=True):
         model.load_adapter(str(continued), "default", is_trainable=True, torch_device="cpu")
+
+
+def _blamed_on_base(config: TrainConfig) -> AbstractContextManager[None]:
+    what = f"{config.continue_from} does not fit the model"
+    return blamed_on("base-mismatch", what, "Give its own base.")
 
 
 def _wrap(model: Any, lora: Any) -> Any:
@@ -224,19 +220,15 @@ def _wrap(model: Any, lora: Any) -> Any:
         }
     )
     fix = f"The model's layers are named {', '.join(layers)}."
-    asked = [
-        *(lora.modules_to_save or ()),
-        *(() if isinstance(lora.target_modules, str) else lora.target_modules or ()),
-    ]
+    asked = list(lora.modules_to_save or ())
+    if not isinstance(lora.target_modules, str):
+        asked += lora.target_modules or ()
     with blamed_on("nothing-to-train", "PEFT cannot apply the LoRA", fix):
         wrapped = peft.get_peft_model(model, lora)
     # PEFT is content if any one name matches, so a typo would silently train less.
     if fused := getattr(wrapped.peft_config["default"], "target_parameters", None):
         names += [*fused, *_EXPERT_MATRICES]
     if stray := sorted(n for n in asked if not any(f".{name}".endswith(f".{n}") for name in names)):
-        raise CkptError(
-            "nothing-to-train",
-            f"No module of the model matches {', '.join(stray)} under `lora`.",
-            fix,
-        )
+        message = f"No module of the model matches {', '.join(stray)} under `lora`."
+        raise CkptError("nothing-to-train", message, fix)
     return wrapped

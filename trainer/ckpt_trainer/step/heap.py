@@ -10,7 +10,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's mallopt para
 
 @contextlib.contextmanager
 def retained() -> Iterator[None]:
-    """glibc gives the gradients' pages back after each step, and faulting them in again is slow."""
+    """Stop glibc from returning freed pages, which are slow to fault in again on each step."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return

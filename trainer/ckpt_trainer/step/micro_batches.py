@@ -32,12 +32,11 @@ class MicroBatchRunner:
     def train(self, data: Dataset, numbers: Sequence[int], weight: float) -> float:
         """Adds up the gradient of `weight` times the summed loss, and returns this rank's part."""
         size = self.config.per_device_train_batch_size
-        return self._run(
-            data, self._own(numbers, size, self.config.gradient_accumulation_steps), weight
-        )
+        own = self._own(numbers, size, self.config.gradient_accumulation_steps)
+        return self._run(data, own, weight)
 
     def evaluate(self, data: Dataset) -> float:
-        """This rank's part of the summed loss."""
+        """Return this rank's part of the summed evaluation loss."""
         size = self.config.per_device_eval_batch_size or self.config.per_device_train_batch_size
         own = self._own(range(data.size), size, -(-data.size // (size * self.ranks.size)))
         self.strategy.model.eval()
@@ -47,7 +46,7 @@ class MicroBatchRunner:
         return loss
 
     def try_longest(self, data: Dataset) -> None:
-        """A whole step on the longest batch, which changes nothing while Adam's moments are zero.
+        """Try a step on the longest batch. It changes nothing while Adam's moments are zero.
 
         A second pass runs beside the gradients of the first, and later ones need no more.
         """
@@ -69,7 +68,7 @@ class MicroBatchRunner:
             buffer.copy_(before)
 
     def _own(self, numbers: Sequence[int], size: int, passes: int) -> list[Sequence[int]]:
-        """In a last, short step a rank may get no samples, and in lockstep must still take part."""
+        """Return this rank's samples for each pass. In lockstep, empty passes are kept."""
         stride = self.ranks.size * size
         starts = range(self.ranks.rank * size, passes * stride, stride)
         own = [numbers[start : start + size] for start in starts]

@@ -12,13 +12,12 @@ import torch
 
 
 def seed(number: int, *context: int) -> None:
-    """`context`, such as a rank, gives an independent stream."""
-    mixed = (
-        int(np.random.SeedSequence([number, *context]).generate_state(1)[0]) if context else number
-    )
-    random.seed(mixed)
-    np.random.seed(mixed)
-    torch.manual_seed(mixed)
+    """Seed every generator. Each `context`, such as a rank, gives an independent stream."""
+    if context:
+        number = int(np.random.SeedSequence([number, *context]).generate_state(1)[0])
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
 
 
 def capture(device: torch.device) -> dict[str, torch.Tensor]:
@@ -31,7 +30,7 @@ def capture(device: torch.device) -> dict[str, torch.Tensor]:
             [] if python_gauss is None else [python_gauss], dtype=torch.float64
         ),
         "numpy": torch.tensor([*keys.tolist(), position]),
-        "numpy_gauss": torch.tensor([numpy_gauss] * has_gauss, dtype=torch.float64),
+        "numpy_gauss": torch.tensor([numpy_gauss] if has_gauss else [], dtype=torch.float64),
         "torch": torch.get_rng_state(),
     }
     if device.type == "cuda":

@@ -51,7 +51,7 @@ class Progress:
         )
 
     def skip_to(self, step: int) -> None:
-        """For a run that another trainer began."""
+        """Move to the step that another trainer had reached."""
         total_steps, self.step, self.samples = self.total_steps, step, step * self.step_samples
         if self.is_finished:
             message = f"The checkpoint is at step {step:,}, and the run has {total_steps:,} steps."

@@ -39,7 +39,8 @@ class Loss:
             return self._logits(batch.input_ids).sum()
         finally:
             del vars(self._head)["forward"]
-            vars(self._head).update({"forward": own} if own else {})
+            if own:
+                vars(self._head)["forward"] = own
 
     def _logits(self, input_ids: torch.Tensor) -> torch.Tensor:
         # Padding is on the right, where no causal model looks. A mask would only rule out the
@@ -55,7 +56,7 @@ class Loss:
         return loss.view(1, 1, 1)
 
     def _plain_head(self, model: Any, device: torch.device) -> torch.nn.Linear | None:
-        """The linear layer whose output the model returns as it is: not capped, scaled or added to.
+        """Find the linear layer whose output the model returns uncapped and unscaled, if any.
 
         Any arithmetic gives a new tensor or a new version, so one tiny pass tells for certain.
         """
@@ -74,8 +75,9 @@ class Loss:
             model.eval()
             if any(hasattr(module, "base_layer") for module in modules):
                 return None  # a LoRA on the head
-            for layer in (module for module in modules if type(module) is torch.nn.Linear):
-                stack.enter_context(layer.register_forward_hook(mark))
+            for module in modules:
+                if type(module) is torch.nn.Linear:
+                    stack.enter_context(module.register_forward_hook(mark))
             logits = self._logits(torch.zeros((2, 3), dtype=torch.int64, device=device))
         if len(seen) != 1:
             return None
@@ -90,7 +92,7 @@ class Loss:
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Each chunk's gradients are taken while its logits exist, so nothing is computed twice.
+    """Cross-entropy in chunks, each of which gives its gradients while its logits exist.
 
     Liger's and Apple's kernels need Triton, and torch has its own only since 2.13.
     """

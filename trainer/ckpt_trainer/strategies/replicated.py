@@ -71,12 +71,12 @@ class Replicated(Strategy):
             if parameter.grad is None:  # unused in this step, or this rank had no batch
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        for bucket in (gradients[part] for part in self._buckets):
+        for part in self._buckets:
+            bucket = gradients[part]
             flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
             self._ranks.sum_in_place(flat)
-            for gradient, summed in zip(
-                bucket, flat.split([g.numel() for g in bucket]), strict=True
-            ):
+            sizes = [gradient.numel() for gradient in bucket]
+            for gradient, summed in zip(bucket, flat.split(sizes), strict=True):
                 gradient.copy_(summed.view_as(gradient))
             del flat, summed  # before the next is made
         if self._config.fp16:

@@ -18,7 +18,7 @@ from ckpt_trainer.strategies import tensors
 
 
 def of(model: Any, saved: Checkpoint) -> dict[str, LazyTensor]:
-    """For each parameter and buffer that the files hold. A tie goes by its first name."""
+    """Map each saved parameter and buffer to its tensor. Tied ones go by their first name."""
     stored, config = saved.tensors, saved.config or {}
     shapes = {key: tensor.shape for key, tensor in stored.items()}
     is_builtin = type(model).__module__.startswith("transformers.")
@@ -59,7 +59,7 @@ def _at(place: StoredParameter, name: str, saved: Checkpoint) -> LazyTensor | No
 
 
 def _joined(place: StoredParameter, stored: Tensors) -> memoryview:
-    """Such as one layer's experts, which the files hold one by one."""
+    """Assemble a parameter that the files hold in pieces, such as one layer's experts."""
     dtype = getattr(torch, stored[place.pieces[0].key].dtype.name)
     whole = torch.empty(place.shape, dtype=dtype)
     experts = whole if whole.dim() == 3 else whole.view(1, len(whole), -1)

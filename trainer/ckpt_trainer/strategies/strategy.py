@@ -42,7 +42,7 @@ class Strategy(abc.ABC):
         """The flat elements of a parameter whose master weights and moments this rank has."""
 
     def saved(self, name: str) -> range:
-        """Those of them that this rank writes."""
+        """The flat elements of a parameter that this rank writes to a checkpoint."""
         return self.held(name)
 
     @abc.abstractmethod
@@ -58,14 +58,14 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def backward(self, loss: torch.Tensor) -> None:
-        """Gradients are summed over passes and ranks."""
+        """Add to the gradients, which are summed over passes and ranks."""
 
     @abc.abstractmethod
     def update(self, learning_rate: float) -> float:
-        """Returns the gradient's norm, which is not finite after an overflow."""
+        """Take a step, and return the gradient's norm, which is not finite after an overflow."""
 
     def load(self, kind: str, whole: Mapping[str, LazyTensor]) -> None:
-        """Only the elements that this rank holds are read."""
+        """Fill the master weights or a moment, reading only the elements that this rank holds."""
         for name, tensor in whole.items():
             if held := self.held(name):
                 tensors.fill(self.state(kind, name), tensor.part(held.start, len(held)))
@@ -90,19 +90,11 @@ class Strategy(abc.ABC):
 
     def _new_optimizer(self) -> torch.optim.AdamW:
         config = self._config
-        groups = [
-            {
-                "params": [
-                    parameter
-                    for name, parameter in self.parameters.items()
-                    if (len(self.shapes[name]) > 1) == decays
-                ],
-                "weight_decay": config.weight_decay * decays,
-            }
-            for decays in (True, False)
-        ]
+        matrices = [p for name, p in self.parameters.items() if len(self.shapes[name]) > 1]
+        vectors = [p for name, p in self.parameters.items() if len(self.shapes[name]) <= 1]
+        groups = ((matrices, config.weight_decay), (vectors, 0.0))
         return torch.optim.AdamW(
-            [group for group in groups if group["params"]],
+            [{"params": params, "weight_decay": decay} for params, decay in groups if params],
             betas=(config.adam_beta1, config.adam_beta2),
             eps=config.adam_epsilon,
             fused=True,
@@ -113,7 +105,7 @@ class Strategy(abc.ABC):
 
 
 def start_adam(optimizer: torch.optim.AdamW, masters: list[torch.Tensor]) -> None:
-    """torch makes this state in the first step, and a resume needs it before."""
+    """Create Adam's zero state now: torch would in the first step, too late for a resume."""
     for master in masters:
         optimizer.state[master] = {
             "step": torch.zeros((), device=master.device),
@@ -127,7 +119,7 @@ def compute_dtype(config: TrainConfig) -> torch.dtype:
 
 
 def autocast(config: TrainConfig, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """DeepSpeed needs none: it keeps a 16-bit copy of the weights."""
+    """Return the mixed-precision context. DeepSpeed needs none: its weights are 16-bit copies."""
     dtype = compute_dtype(config)
     if dtype == torch.float32 or config.stage:
         return contextlib.nullcontext()
@@ -135,5 +127,5 @@ def autocast(config: TrainConfig, device: torch.device) -> contextlib.AbstractCo
 
 
 def merged_scaler(own: Json, saved: Json) -> Json:
-    """torch's and DeepSpeed's loss scalers share only the scale."""
+    """Take the saved values that this loss scaler has. torch and DeepSpeed share only the scale."""
     return {key: saved.get(key, value) for key, value in own.items()}

@@ -11,7 +11,7 @@ _PIECE_ELEMENTS = 1 << 22
 
 
 def lazy(tensor: torch.Tensor) -> LazyTensor:
-    """The tensor must not change until it has been written."""
+    """Wrap a tensor without copying it. It must not change until it has been written."""
 
     def data() -> memoryview:
         return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
@@ -24,7 +24,7 @@ def stored_dtype(dtype: torch.dtype) -> dtypes.DType:
 
 
 def fill(target: torch.Tensor, source: LazyTensor) -> torch.Tensor:
-    """A piece at a time through the CPU, so that the device never holds a second copy."""
+    """Copy `source` into `target` in pieces, so that the device never holds a second copy."""
     flat, width = target.detach().view(-1), source.dtype.bits // 8
     for start, length in values.spans(source.elements, _PIECE_ELEMENTS):
         piece = torch.empty(length * width, dtype=torch.uint8)
@@ -38,5 +38,5 @@ def load(source: LazyTensor) -> torch.Tensor:
 
 
 def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Under ZeRO-3 a parameter is empty between its uses."""
+    """Return the full shape, even of a parameter that ZeRO-3 has partitioned."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))

@@ -40,7 +40,7 @@ def start(ranks: Ranks) -> None:
         import deepspeed
     except ImportError as error:
         message = f"ZeRO needs DeepSpeed, which does not import: {error}."
-        raise CkptError("config-invalid", message, "pip install deepspeed") from None
+        raise CkptError("config-invalid", message, "pip install deepspeed") from error
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
@@ -61,7 +61,7 @@ def _blamed_on_settings(settings: Json) -> Iterator[None]:
 
 @contextlib.contextmanager
 def partitioning(settings: Json) -> Iterator[None]:
-    """Each module that is built in this block keeps only this rank's share of its parameters."""
+    """Partition each module that is built in this block, keeping only this rank's share."""
     import deepspeed
 
     with _blamed_on_settings(settings):
@@ -73,7 +73,7 @@ def partitioning(settings: Json) -> Iterator[None]:
 
 @contextlib.contextmanager
 def known_to_peft(settings: Json) -> Iterator[None]:
-    """PEFT gathers the weights that it starts from only while transformers knows of ZeRO-3."""
+    """Tell transformers of ZeRO-3, so that PEFT gathers the weights that it starts from."""
     from transformers.integrations import deepspeed
 
     known = deepspeed.HfDeepSpeedConfig(settings) if settings else None
@@ -90,12 +90,12 @@ def fill_partition(parameter: Any, whole: LazyTensor, ranks: Ranks) -> None:
 
 
 def gathered(parameters: list[Any], *, to_change: bool = False) -> Any:
-    """A block in which these are whole. It does nothing where none is partitioned."""
-    if not any(hasattr(parameter, "ds_id") for parameter in parameters):
+    """Return a context in which these parameters are gathered, if any is partitioned."""
+    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not partitioned:
         return contextlib.nullcontext()
     import deepspeed
 
-    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     return deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0 if to_change else None)
 
 
@@ -181,11 +181,12 @@ class Zero(Strategy):
 
     def _scaler_state(self) -> Json:
         scaler = self._zero.loss_scaler
-        fields = _SCALER_FIELDS.items() if scaler.dynamic else ()
-        return {key: getattr(scaler, field) for key, field in fields}
+        if not scaler.dynamic:
+            return {}
+        return {key: getattr(scaler, field) for key, field in _SCALER_FIELDS.items()}
 
     def _places_in_stage_3(self) -> Iterator[tuple[int, _MasterSlice]]:
-        """A flat tensor holds this rank's share of each parameter in turn, with its padding."""
+        """Locate each parameter in flat tensors that hold this rank's padded shares in turn."""
         zero = self._zero
         for group, flat in zip(zero.fp16_groups, zero.fp32_partitioned_groups_flat, strict=True):
             start = 0
@@ -194,7 +195,7 @@ class Zero(Strategy):
                 start += parameter.ds_tensor.ds_numel
 
     def _places_in_groups(self) -> Iterator[tuple[int, _MasterSlice]]:
-        """A group's parameters lie end to end, and each rank has an equal stretch of that."""
+        """Locate each parameter in groups that lie end to end, cut equally among the ranks."""
         zero = self._zero
         for group, offsets, flat in zip(
             zero.round_robin_bit16_groups,
