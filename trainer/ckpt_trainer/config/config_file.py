@@ -108,7 +108,7 @@ def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> Json:
                 section[name] = {}
             section = section[name]
         is_text = not outer and key in ("model_name_or_path", "output_dir", "chat_template")
-        section[key] = text if is_text else _parse(text, override)
+        section[key] = text if is_text and text != "null" else _parse(text, override)
     return changed
 
 

@@ -22,7 +22,7 @@ from ckpt.formats.jsonfile import Json
 from ckpt_trainer.config import config_file
 from ckpt_trainer.failures import blamed_on, blamed_on_keys
 
-_DEFAULTS = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+_DEFAULTS: Json = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 _ALIASES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 # Where PEFT's own annotation is narrower or vaguer than what it needs.
 _TYPES = {"lora_alpha": float, "rank_pattern": dict[str, int], "alpha_pattern": dict[str, float]}
@@ -55,6 +55,10 @@ def build(given: Json) -> Any:
         if value is not None and not _has_type(value, hints[key]):
             wanted = re.sub(r"<class '|'>|(\w+\.)+", "", str(hints[key]))
             raise _invalid(key, value, f"and must be of the type {wanted}")
+    if not 0 <= (dropout := given.get("lora_dropout") or 0) <= 1:
+        raise _invalid("lora_dropout", dropout, "and must be from 0 to 1")
+    if given.get("bias") not in (None, "none", "all", "lora_only"):
+        raise _invalid("bias", given["bias"], "and must be none, all or lora_only")
     if min((given.get("rank_pattern") or {}).values(), default=1) < 1:
         raise _invalid("rank_pattern", given["rank_pattern"], "and each rank must be above 0")
     options = _DEFAULTS | given
@@ -66,6 +70,8 @@ def build(given: Json) -> Any:
         blamed_on("config-invalid", "PEFT rejects the options under `lora`", "Correct them."),
     ):
         lora = peft.LoraConfig(**options)
+    if isinstance(lora.runtime_config, dict):  # PEFT converts its other sections itself
+        lora.runtime_config = hints["runtime_config"](**lora.runtime_config)
     for key, pattern in _patterns(lora):
         try:
             re.compile(_REGEXES[key].format(pattern))
@@ -129,7 +135,8 @@ def _has_type(value: Any, hint: Any) -> bool:
     if kind is typing.Literal or isinstance(kind, enum.EnumMeta):
         return isinstance(value, str)  # PEFT checks the word, and takes more than it lists
     if dataclasses.is_dataclass(kind):
-        return isinstance(value, dict) or type(value) is kind
+        known = {field.name for field in dataclasses.fields(kind)}
+        return value.keys() <= known if isinstance(value, dict) else type(value) is kind
     return kind is Any or not isinstance(kind, type) or isinstance(value, kind)
 
 

@@ -45,7 +45,9 @@ class TrainConfig:
     output_dir: str = field(metadata={"doc": "The run folder."})
 
     lora: dict[str, Any] | None = _setting(
-        None, "Options of PEFT's `LoraConfig`. Left out, every weight is trained."
+        None,
+        "Options of PEFT's `LoraConfig`. Left out, every weight is trained. A regular expression "
+        "that takes over 3 seconds on the model's module names is refused.",
     )
     after: tuple[str, ...] = _setting((), "Earlier stages, which are merged into the model first.")
     continue_from: str | None = _setting(None, "An adapter to train further, in place of `lora`.")

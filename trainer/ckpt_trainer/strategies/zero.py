@@ -49,11 +49,15 @@ def start(ranks: Ranks) -> None:
 
 @contextlib.contextmanager
 def _blamed_on_settings(settings: Json) -> Iterator[None]:
-    from deepspeed.runtime.config import DeepSpeedConfig
+    from deepspeed.runtime.config import DeepSpeedConfig, DtypeEnum
+
+    def parse(chosen: Json) -> None:
+        if (dtype := DeepSpeedConfig(chosen).grad_accum_dtype) is not None:
+            DtypeEnum(dtype)  # which only the engine checks
 
     fix = "Correct `deepspeed` in the config."
     with (
-        blamed_on_keys("deepspeed", settings, DeepSpeedConfig),
+        blamed_on_keys("deepspeed", settings, parse),
         blamed_on("config-invalid", "DeepSpeed rejects its settings", fix),
     ):
         yield
