@@ -43,3 +43,8 @@ def damaged(path: object, reason: str) -> CkptError:
 
 def truncated(path: object, evidence: str) -> CkptError:
     return CkptError("file-truncated", f"{path} {evidence}: a save or copy stopped early.", _AGAIN)
+
+
+def changed(path: object) -> CkptError:
+    message = f"{path} was changed, replaced or deleted while it was being read."
+    return CkptError("input-changed", message, "Wait until nothing writes to it, then try again.")

@@ -33,6 +33,11 @@ def some(names: Iterable[object], limit: int = 3) -> str:
     return ", ".join(every[:limit]) + rest
 
 
+def cause(error: BaseException) -> str:
+    """What a library's exception says, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(".: ")
+
+
 def command(*arguments: object) -> str:
     """A ckpt command line that is safe to paste into a shell."""
     return shlex.join(["ckpt", *map(str, arguments)])

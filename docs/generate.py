@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from ckpt.checks.catalog import FAMILIES
+from ckpt.checks.catalog import ALLOWABLE, FAMILIES
 from ckpt_trainer import TrainConfig
 
 FINDINGS = """\
@@ -20,7 +20,7 @@ tool, search this page for its text."""
 CONFIG = """\
 # The training config
 
-<!-- Written by generate.py from trainer/ckpt_trainer/config.py. Edit that, not this page. -->
+<!-- Written by generate.py from trainer/ckpt_trainer/config/settings.py. Edit that instead. -->
 
 A YAML file, with `key=value` overrides on the command line (`lora.r=8` for a nested key). An
 unknown or repeated key is an error. A relative input is looked for in the working directory, and
@@ -39,7 +39,7 @@ def findings() -> list[str]:
         lines += ["", f"## {family}", "", "| Code | Severity | Meaning | Other tools say |"]
         lines.append("|---|---|---|---|")
         for name, code in codes.items():
-            severity = code.severity + ", *allowable*" * code.allowable
+            severity = code.severity + ", *allowable*" * ALLOWABLE in code.policies
             seen = f'"{code.seen_as}"' if code.seen_as else ""
             lines.append(f"| `{name}` | {severity} | {code.meaning} | {seen} |")
     return lines

@@ -6,16 +6,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from ckpt import wording
 from ckpt.adapters.config import LoraConfig
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, keys, weights
+from ckpt.formats.checksums import new_hash
 from ckpt.formats.keys import Key, Role
 from ckpt.formats.tensor import LazyTensor, Tensors
-from ckpt.store import manifest
+from ckpt.model.parameter_map import is_embedding_or_head
 from ckpt.store.checkpoint import Checkpoint
 
+_HEAD_MODULES = ("classifier", "score", "qa_outputs")
 Entry = tuple[Key, LazyTensor]
 
 
@@ -79,6 +82,33 @@ class Adapter:
             *(layer.target for layer in self.layers),
         ]
 
+    @property
+    def head(self) -> list[FullTensor]:
+        """The tensors of a task's head, such as a classifier's."""
+        own = (saved for saved in self.saved if saved.side_file is None)
+        return [saved for saved in own if saved.target.partition(".")[0] in _HEAD_MODULES]
+
+    @property
+    def targeted_modules(self) -> list[str]:
+        """The modules that `target_modules` has to match, for PEFT to load their LoRA."""
+        return [
+            layer.module
+            for layer in self.layers
+            if layer.parameter not in self.config.targeted_parameters(layer.module)
+            and not layer.stem.endswith(".base_layer.out_proj")  # nn.MultiheadAttention's own
+        ]
+
+    @property
+    def untargeted(self) -> list[str]:
+        """Those of them that it does not match."""
+        adds_tied = self.config.flag("ensure_weight_tying")
+        return [
+            module
+            for module in self.targeted_modules
+            if not self.config.adapts(module)
+            and not (adds_tied and is_embedding_or_head(f"{module}.weight"))
+        ]
+
     @cached_property
     def id(self) -> str:
         """A hash of what it does, which repaired keys or another file format do not change."""
@@ -89,7 +119,7 @@ class Adapter:
         for layer in self.layers:
             leaves = {"A": layer.a, "B": layer.b, "magnitude": layer.magnitude, "bias": layer.bias}
             parts += [(f"{layer.target} {layer.scale:.9g} {k}", t) for k, t in leaves.items() if t]
-        digest = manifest.new_hash()
+        digest = new_hash()
         for label, tensor in sorted(parts, key=lambda part: part[0]):
             digest.update(f"{label} {list(tensor.shape)}".encode(errors="backslashreplace"))
             for chunk in values.chunks(tensor):
@@ -114,19 +144,36 @@ def read(
     *,
     name: str | None = None,
     base_names: Collection[str] = (),
-    side_files: bool = True,
+    with_sides: bool = True,
 ) -> Adapter:
     found = entries(checkpoint.name, checkpoint.tensors, name, base_names)
     config = config_of(checkpoint)
     config.check_mergeable()
     adapter = assemble(checkpoint.name, config, found)
-    return with_side_files(adapter, checkpoint, name, base_names) if side_files else adapter
+    return with_side_files(adapter, checkpoint, name, base_names) if with_sides else adapter
+
+
+def side_files(checkpoint: Checkpoint) -> list[Path]:
+    """Files beside an adapter that may hold trained weights, and that PEFT would ignore."""
+    if checkpoint.weights is None or not filenames.is_adapter_file(checkpoint.weights.name):
+        return []
+    folders = dict.fromkeys([checkpoint.folder, checkpoint.home, checkpoint.home / "extra_states"])
+    found = [file for folder in folders if folder.is_dir() for file in sorted(folder.iterdir())]
+    known = (filenames.is_hidden, filenames.is_training_state, filenames.is_model_weights)
+    return [
+        file
+        for file in found
+        if filenames.may_hold_tensors(file.name)
+        and not file.is_dir()
+        and not any(test(file.name) for test in known)
+        and (file.parent.name == "extra_states" or not filenames.is_adapter_file(file.name))
+    ]
 
 
 def with_side_files(
     adapter: Adapter, checkpoint: Checkpoint, name: str | None, base_names: Collection[str]
 ) -> Adapter:
-    for file in checkpoint.side_files():
+    for file in side_files(checkpoint):
         side = entries(str(file), weights.read_file(file), name, base_names)
         if any(key.is_leaf or key.role is Role.UNKNOWN for key, _ in side):
             message = f"{file} lies beside the adapter and holds a second adapter."
@@ -156,6 +203,7 @@ def assemble(name: str, config: LoraConfig, found: list[Entry]) -> Adapter:
         message = f"{name} holds tensors that are no part of LoRA: {wording.some(foreign)}."
         raise CkptError("adapter-unsupported", message, "Load it with the code that trained it.")
     leaves = group_leaves(name, found)
+    config.check_patterns(leaves)
     tokens = [
         _token_rows(config, stem, group.pop(Role.TOKENS))
         for stem, group in leaves.items()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from ckpt.adapters import patterns
 from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
 
@@ -57,15 +59,25 @@ _TYPES: dict[str, Any] = {
     "fan_in_fan_out": bool,
     "ensure_weight_tying": bool,
     "target_modules": str | list,
+    "exclude_modules": str | list,
+    "layers_to_transform": int | list,
+    "layers_pattern": str | list,
     "target_parameters": list,
     "modules_to_save": list,
     "trainable_token_indices": list | dict,
 }
+_NAME_LISTS = (
+    "target_modules",
+    "exclude_modules",
+    "target_parameters",
+    "modules_to_save",
+    "layers_pattern",
+)
 # Keys that only steered training, or whose effect the tensors show.
 _HARMLESS = frozenset(
     """
-    astra_config bias corda_config eva_config exclude_modules inference_mode init_lora_weights
-    layers_pattern layers_to_transform loftq_config lora_bias lora_dropout lora_dtype
+    astra_config bias corda_config eva_config inference_mode init_lora_weights
+    loftq_config lora_bias lora_dropout lora_dtype
     lora_ga_config lorap_emb_lr lorap_lr_ratio megatron_config megatron_core merge_weights
     model_key_mapping modules_to_tie qalora_group_size runtime_config swift_type
     target_modules_to_tie
@@ -82,16 +94,15 @@ class LoraConfig:
         for key, kind in _TYPES.items():
             if self.raw.get(key) is not None and not isinstance(self.raw[key], kind):
                 raise self._invalid(f"{key} is {self.raw[key]!r}, which is not of the right type")
-        for key in ("target_modules", "target_parameters", "modules_to_save"):
+        for key in _NAME_LISTS:
             if not all(isinstance(name, str) for name in self.raw.get(key) or ()):
                 raise self._invalid(f"{key} must hold names")
-        patterns = [*self._pattern("rank_pattern"), *self._pattern("alpha_pattern")]
-        targets = self.raw.get("target_modules")
-        for pattern in [*patterns, *([targets] if isinstance(targets, str) else [])]:
-            try:
-                re.compile(rf"(.*\.)?({pattern})$" if pattern in patterns else pattern)
-            except re.error as error:
-                raise self._invalid(f"{pattern!r} is not a regular expression ({error})") from None
+        self.check_patterns(())
+
+    def check_patterns(self, modules: Collection[str]) -> None:
+        """Raise for a regular expression that hangs, which it does on a name that nearly fits."""
+        if problem := patterns.problem(self.raw, (*modules, *(f"{name}.x" for name in modules))):
+            raise self._invalid(problem)
 
     @property
     def method(self) -> str:
@@ -138,18 +149,30 @@ class LoraConfig:
         """Whether the tensor is inside a module that `modules_to_save` copied."""
         return any(f"{name}." in tensor_name for name in self.modules_to_save)
 
-    def targets_module(self, module: str) -> bool:
-        targets = self.raw.get("target_modules") or []
-        if isinstance(targets, str):
-            return re.fullmatch(targets, module) is not None
-        return any(_is_tail(target, module) for target in targets)
+    def adapts(self, module: str) -> bool:
+        """Whether PEFT would put a LoRA on this module. Without targets, it has its defaults."""
+        targets = self.raw.get("target_modules")
+        if self._names("exclude_modules", module):
+            return False
+        if targets == "all-linear" or not (targets or self.flag("target_parameters")):
+            return True
+        if not self._names("target_modules", module):
+            return False
+        wanted = self.raw.get("layers_to_transform")
+        if isinstance(targets, str) or module in (targets or ()) or wanted in (None, []):
+            return True
+        stacks = self.raw.get("layers_pattern") or ["[^.]*"]
+        for stack in [stacks] if isinstance(stacks, str) else stacks:
+            if found := re.match(rf"(?:^|.*?\.){stack}\.(?P<layer>[0-9]+)\.", module):
+                return int(found["layer"]) in (wanted if isinstance(wanted, list) else [wanted])
+        return False
 
     def targeted_parameters(self, module: str) -> list[str]:
         """The parameters of `module` that `target_parameters` adapts, innermost wrapper first."""
         targets = [name.rpartition(".") for name in self.raw.get("target_parameters") or ()]
         found = [parameter for owner, _, parameter in targets if owner and _is_tail(owner, module)]
         # A bare name matches in any module. A router or a layer has only its weight to offer.
-        if "weight" not in found and not self.targets_module(module):
+        if "weight" not in found and not self._names("target_modules", module):
             found += [parameter for owner, _, parameter in targets if not owner]
         return wrapping_order(found)
 
@@ -202,6 +225,12 @@ class LoraConfig:
         if init not in (*_PLAIN_INITS, "none") and not self.base_altering_init:
             reason = f"its initialisation {init!r} is unknown, and may have changed the base"
             raise self._refusal(reason, use_peft)
+
+    def _names(self, key: str, module: str) -> bool:
+        names = self.raw.get(key) or []
+        if isinstance(names, str):
+            return re.fullmatch(names, module) is not None
+        return any(_is_tail(name, module) for name in names)
 
     def _pattern(self, key: str) -> Json:
         return self.raw.get(key) or {}

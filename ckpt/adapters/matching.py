@@ -6,7 +6,6 @@ import difflib
 from collections.abc import Iterator
 
 from ckpt import wording
-from ckpt.adapters import heads
 from ckpt.adapters.adapter import Adapter
 from ckpt.errors import CkptError
 from ckpt.model import architecture, modelconfig, parameter_map
@@ -36,13 +35,13 @@ def _readings(draft: Draft, adapter: Adapter) -> Iterator[ParameterMap]:
             config, adapter.config.task_type
         )
         classes = [modelconfig.architecture(config), trained_as]
-        if heads.saved_head(adapter):
+        if adapter.head:
             classes.reverse()
         classes += [
             architecture.class_for_task(config, t) for t in ("CAUSAL_LM", "FEATURE_EXTRACTION")
         ]
         for name in dict.fromkeys(classes):
-            if name and (described := architecture.describe(name, config, shapes)):
+            if name and (described := draft.describe(name, config, shapes)):
                 yield described
     yield from parameter_map.from_files(config, shapes, adapter.targets)
 
@@ -50,7 +49,7 @@ def _readings(draft: Draft, adapter: Adapter) -> Iterator[ParameterMap]:
 def _unplaced(candidate: ParameterMap, adapter: Adapter) -> list[str]:
     brought = {saved.target for saved in adapter.saved if saved.side_file is None}
     # A model that transformers lacks cannot tell us its head's name, so the adapter's stands.
-    new_head = {saved.target for saved in heads.saved_head(adapter)}
+    new_head = {saved.target for saved in adapter.head}
 
     def has_place(name: str) -> bool:
         stored_as = candidate.find(name)
@@ -72,6 +71,13 @@ def _unmatched(
             f"{wording.some(names)}. A merged model would lack them.",
             "If the model does not need them, move that file out of the folder, or add "
             "--allow side-weights to leave side files out.",
+        )
+    if draft.build_failure:
+        return CkptError(
+            "model-unloadable",
+            f"{draft.build_failure} Without it, the files of {draft.name} do not show where "
+            f"{wording.some(names, 2)} belongs.",
+            "Try the transformers version that saved it, or install what that error names.",
         )
     present = [
         name

@@ -76,7 +76,8 @@ class _Sum:
             if layer.target in self._private:
                 self._fold(stage, layer)
                 continue
-            if not all(factors.fit_together(layer, other) for other in self._layers[layer.target]):
+            earlier = self._layers[layer.target]
+            if earlier and not factors.fit_together(layer, earlier[-1]):
                 raise self._inexact(f"{layer.module} has another shape in {stage.name} than before")
             self._layers[layer.target].append(layer)
             if layer.parameter in stage.config.targeted_parameters(layer.module):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from ckpt import wording
 from ckpt.adapters import adapter
@@ -12,7 +13,7 @@ from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import weights
-from ckpt.formats.keys import Role
+from ckpt.formats.keys import Key, Role
 from ckpt.model.parameter_map import ParameterMap
 from ckpt.store import locate
 
@@ -37,11 +38,33 @@ def structure(subject: Subject) -> Iterator[Finding]:
             "Give the lora_alpha that the run used: "
             + wording.command("recover", subject.name, "--alpha", "ALPHA"),
         )
-    yield from missing_layers(whole)
+    yield from untargeted(whole, subject.keys.values())
+
+
+def untargeted(whole: Adapter, keys: Iterable[Key]) -> Iterator[Finding]:
+    """A config that was saved through a wrapper speaks of other names, or of the last wrap only."""
+    if all(key.is_as_peft_writes for key in keys) and (skipped := whole.untargeted):
+        yield finding(
+            "adapter-config-mismatch",
+            f"{whole.name} has a LoRA on {wording.some(skipped)}, which the target_modules, "
+            "exclude_modules or layers_to_transform of its config leave out. PEFT skips those "
+            "tensors without a word.",
+            "Copy the right config from the run. If they were trained, this makes the config "
+            f"target them: {wording.command('recover', whole.name)}",
+        )
+
+
+def layers_by_name(subject: Subject) -> Iterator[Finding]:
+    """Missing layers, where there is no base to show which layers have the module."""
+    with contextlib.suppress(CkptError):  # which `structure` reports
+        if subject.checkpoint.kind == "adapter" and subject.config and subject.is_lora:
+            yield from missing_layers(
+                adapter.assemble(subject.name, subject.config, subject.entries)
+            )
 
 
 def missing_layers(whole: Adapter, base: ParameterMap | None = None) -> Iterator[Finding]:
-    """Given the base, a layer that has no such module is no hole."""
+    """Given the base, a layer that has no such module is not missing."""
     config = whole.config
     if base and config.raw.get("bias") in ("lora_only", "all"):
         saved = {each.target for each in whole.saved}
@@ -56,10 +79,8 @@ def missing_layers(whole: Adapter, base: ParameterMap | None = None) -> Iterator
                 "Evaluate the result: what training changed in those biases is lost.",
                 "warning",
             )
-    if config.flag("layers_to_transform") or config.flag("exclude_modules"):
-        return
     absent = filter(
-        config.targets_module, layer_stacks.missing_from_one_layer([p.module for p in whole.layers])
+        config.adapts, layer_stacks.missing_from_one_layer([p.module for p in whole.layers])
     )
     if found := [module for module in absent if base is None or base.find(f"{module}.weight")]:
         yield finding(
@@ -112,7 +133,7 @@ def saved_modules(subject: Subject) -> Iterator[Finding]:
 
 
 def side_weights(subject: Subject) -> Iterator[Finding]:
-    for file in subject.checkpoint.side_files():
+    for file in adapter.side_files(subject.checkpoint):
         try:
             tensors = weights.read_file(file)
         except CkptError as error:

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from ckpt import wording
-from ckpt.checks import files
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import scan, values
@@ -23,23 +22,7 @@ _STARTS_AT_ZERO = re.compile("lora_|zero_|gate$|_token$|embedding")
 _ZERO_TAIL_BYTES = 1 << 16
 
 
-def weight_bytes(subject: Subject) -> Iterator[Finding]:
-    """One pass over each file, for hashes, CRCs and non-finite values."""
-    checkpoint = subject.checkpoint
-    recorded = checkpoint.manifest.files if checkpoint.manifest else {}
-    hashes = {checkpoint.folder / name: record for name, record in recorded.items()}
-    # A wrong size is already reported.
-    hashes = {p: r for p, r in hashes.items() if p.is_file() and p.stat().st_size == r.size}
-    whole = (
-        [] if checkpoint.is_sharded else checkpoint.weight_files
-    )  # shard_contents has the others
-    paths = [*whole, *checkpoint.side_files(), *hashes]
-    results = scan.scan_all(list(dict.fromkeys(paths)), hashed=hashes.keys())
-    yield from files.changed_files([p for p, r in hashes.items() if results[p].hash != r.hash])
-    yield from scan_findings(results)
-
-
-def scan_findings(results: dict[Path, scan.Scan]) -> Iterator[Finding]:
+def scan_findings(results: scan.Scans) -> Iterator[Finding]:
     for path, result in results.items():
         if result.damaged:
             yield finding(
@@ -62,16 +45,6 @@ def scan_findings(results: dict[Path, scan.Scan]) -> Iterator[Finding]:
             f"{bad[0][0]}: the run diverged or overflowed. The model's output would be garbage.",
             "Use the last checkpoint from before that, and lower the learning rate or use bf16.",
         )
-
-
-def nonfinite_among(tensors: Tensors, where: Path) -> Iterator[Finding]:
-    """Slow, so it is for naming the tensors once a scan has met such a value."""
-    found = scan.Scan()
-    for name, tensor in tensors.items():
-        for chunk in values.chunks(tensor) if tensor.dtype.is_plain_float else ():
-            if not np.isfinite(chunk).all():
-                found.nonfinite[name] = found.nonfinite.get(name) or bool(np.isnan(chunk).any())
-    yield from scan_findings({where: found})
 
 
 def zero_body(subject: Subject) -> Iterator[Finding]:

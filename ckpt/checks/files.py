@@ -103,7 +103,8 @@ def changed_files(paths: list[Path]) -> Iterator[Finding]:
             "file-corrupt",
             f"{wording.some(damaged)} is not what was written: it differs from the record in "
             f"{filenames.MANIFEST}. It would load without complaint, as another model.",
-            "Copy it again, or use an earlier checkpoint.",
+            "Copy it again, or use an earlier checkpoint. If you changed it on purpose, delete "
+            f"{filenames.MANIFEST}.",
         )
     if edited := [path for path in paths if path not in damaged]:
         yield finding(

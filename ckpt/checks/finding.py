@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ckpt.checks.catalog import CODES, Severity
+from ckpt.checks.catalog import CODES, Policy, Severity
 from ckpt.errors import CkptError, unreadable
 
 Checked = TypeVar("Checked")
@@ -24,6 +24,14 @@ class Finding:
 
 def finding(code: str, message: str, fix: str, severity: Severity | None = None) -> Finding:
     return Finding(code, severity or CODES[code].severity, message, fix)
+
+
+def has_policy(found: Finding, policy: Policy) -> bool:
+    return policy in CODES[found.code].policies
+
+
+def first_error(findings: Iterable[Finding]) -> Finding | None:
+    return next((each for each in findings if each.severity == "error"), None)
 
 
 def from_error(error: CkptError | OSError) -> Finding:

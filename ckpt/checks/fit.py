@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ckpt import wording
@@ -25,8 +26,10 @@ class Fit:
     unused: list[str] = field(default_factory=list)
 
 
-def of(config: Json, shapes: Shapes, *, is_whole: bool = False) -> Fit | None:
-    """None where only the model's own code knows.
+def of(
+    config: Json, shapes: Shapes, on_failure: Callable[[str], object], *, is_whole: bool = False
+) -> Fit | None:
+    """Hold shapes against the config's class. None where only the model's own code knows.
 
     It costs seconds, except for a usual decoder that is known to be whole: names alone do not show
     a module that was left out of every layer.
@@ -34,7 +37,11 @@ def of(config: Json, shapes: Shapes, *, is_whole: bool = False) -> Fit | None:
     if is_whole and _is_usual_decoder(config, shapes):
         return Fit()
     name = modelconfig.architecture(config)
-    parameters = name and "auto_map" not in config and architecture.describe(name, config, shapes)
+    parameters = (
+        name
+        and "auto_map" not in config
+        and architecture.describe(name, config, shapes, on_failure)
+    )
     if not parameters:
         return None
     faults, used = parameters.faults(), parameters.used_keys()

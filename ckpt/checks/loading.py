@@ -17,9 +17,17 @@ def fits_its_class(subject: Subject) -> Iterator[Finding]:
     by_names = models.is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors)
     if by_names or models.is_quantized(tensors):
         return
-    if found := fit.of(config, {key: t.shape for key, t in tensors.items()}):
-        missing = [models.missing(subject, found.absent)] if found.absent else []
-        yield from missing or fit.misshapen(subject.name, found)
+    failures: list[str] = []
+    found = fit.of(config, {key: t.shape for key, t in tensors.items()}, failures.append)
+    if found and found.absent:
+        yield models.missing(subject, found.absent)
+    elif found:
+        yield from fit.misshapen(subject.name, found)
+    elif failures:
+        message = (
+            f"{failures[0]} So the tensors of {subject.name} were not held against its config."
+        )
+        yield finding("model-unloadable", message, "Try the version that saved it.", "warning")
 
 
 def tied_weights_equal(subject: Subject) -> Iterator[Finding]:

@@ -8,9 +8,8 @@ from ckpt import wording
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import weights
-from ckpt.formats.keys import PREFIX
+from ckpt.formats.keys import PREFIX, has_lora_inside
 from ckpt.model import modelconfig
-from ckpt.store.checkpoint import holds_lora_inside
 
 
 def _consequence(subject: Subject) -> str:
@@ -71,7 +70,7 @@ def adapter_keys(subject: Subject) -> Iterator[Finding]:
             "such names, and give the base model's answers.",
             subject.recover_command,
         )
-    if holds_lora_inside(subject.checkpoint.tensors):
+    if has_lora_inside(subject.checkpoint.tensors):
         yield finding(
             "lora-embedded",
             f"The adapter file in {subject.name} holds a whole state dict, the frozen base "

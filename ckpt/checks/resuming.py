@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from ckpt import wording
 from ckpt.checks import contents, shard_contents
-from ckpt.checks.finding import Finding, finding, from_error
+from ckpt.checks.catalog import RESUMABLE, codes_with
+from ckpt.checks.finding import Finding, finding, first_error, from_error, has_policy
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, scan, sniff, weights
+from ckpt.formats import filenames, paths, scan, sniff, weights
 from ckpt.formats.ranks import shard_folders
 from ckpt.formats.torch import torchfile
 from ckpt.store import trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import has_our_state, parts_in
 
-# Errors that a trainer can resume through: it builds the model itself, and loads these weights.
-RESUMABLE_DESPITE = (
-    "adapter-untrained",
-    "model-partial",
-    "remote-code-missing",
-    "vocab-mismatch",
-    "quant-config-stale",
-)
-# What is lost when a resume goes without each part.
-LOSSES = {
-    "resume-weights-only": "the optimizer's moments",
-    "resume-scheduler": "the place in the learning-rate schedule",
-    "resume-rng": "the random state, so dropout and sampling differ",
-}
+
+def stops_resume(findings: Iterable[Finding]) -> bool:
+    return first_error(each for each in findings if not has_policy(each, RESUMABLE)) is not None
+
+
+def fault(findings: Iterable[Finding], excused: Collection[str] = ()) -> Finding | None:
+    """The first error in a save that another trainer has just made, or is about to resume from.
+
+    Its own code may wrap the model again, while an adapter that learns nothing is worth a stop.
+    """
+    harmless = {*codes_with(RESUMABLE), "lora-embedded", "key-double-wrap"} - {"adapter-untrained"}
+    return first_error(each for each in findings if each.code not in {*harmless, *excused})
 
 
 def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
@@ -42,13 +41,13 @@ def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
     if (
         trainers.identify(checkpoint) is None
         and (is_our_output or checkpoint.is_sharded)
-        and "checkpoint-" not in home.resolve().name[:11]
+        and not paths.real(home).name.startswith("checkpoint-")
     ):
         return False  # no Trainer wrote it, so none of its files are owed
     if parts - {filenames.TRAINER_STATE} or trainers.identify(checkpoint) is trainers.OURS:
         return True
     by_trainer = parts or (home / "training_args.bin").exists()
-    if by_trainer and "checkpoint" in home.resolve().name.rpartition("-")[0]:
+    if by_trainer and "checkpoint" in paths.real(home).name.rpartition("-")[0]:
         return True
     with contextlib.suppress(CkptError):
         log = checkpoint.history
@@ -123,7 +122,8 @@ def state_bytes(subject: Subject) -> Iterator[Finding]:
             shards = checkpoint.shards
         except CkptError:
             return  # which the checks of headers report
-        yield from shard_contents.check(shards, with_adam=True) if shards else ()
+        if shards:
+            yield from shard_contents.check(shards, with_adam=True)
 
 
 def _state_files(home: Path) -> list[Path]:

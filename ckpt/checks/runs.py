@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 
 from ckpt import wording
 from ckpt.checks.finding import Finding, finding
+from ckpt.errors import CkptError
 from ckpt.store.history import History
 from ckpt.store.runs import Run
 
@@ -20,9 +22,9 @@ def incomplete_saves(run: Run) -> Iterator[Finding]:
         others = [save.checkpoint.home.name for save in cut_off[:-1]]
         yield finding(
             "save-incomplete",
-            f"The save of {last.checkpoint.home} was cut off: it lacks {', '.join(last.lacks)}. "
-            "Resuming from it would fail, or silently start over."
-            + (f" The same holds for {wording.some(others)}." if others else ""),
+            f"The save of {last.checkpoint.home} was cut off, unless it is still under way: "
+            f"it lacks {', '.join(last.lacks)}. Resuming from it would fail, or silently start "
+            "over." + (f" The same holds for {wording.some(others)}." if others else ""),
             f"Use {newest.checkpoint.home}, the newest whole checkpoint, and move the other away."
             if newest
             else "The run has no whole checkpoint to resume from.",
@@ -94,14 +96,14 @@ def _loss_jump(history: History) -> str | None:
 def unchanged_saves(run: Run) -> Iterator[Finding]:
     from ckpt.formats import values
 
-    whole = [save.checkpoint for save in run.saves if save.is_whole]
-    same = [
-        (first.home.name, second.home.name)
-        for first, second in itertools.pairwise(whole)
-        if first.tensors.keys() == second.tensors.keys()
-        and any(tensor.elements for tensor in first.tensors.values())
-        and all(values.same_values(t, second.tensors[name]) for name, t in first.tensors.items())
-    ]
+    same = []
+    for first, second in itertools.pairwise(s.checkpoint for s in run.saves if s.is_whole):
+        ours, theirs = first.tensors, second.tensors
+        if ours.keys() != theirs.keys() or not any(each.elements for each in ours.values()):
+            continue
+        with contextlib.suppress(CkptError):  # a live run has rotated one of them away
+            if all(values.same_values(tensor, theirs[name]) for name, tensor in ours.items()):
+                same.append((first.home.name, second.home.name))
     if same:
         yield finding(
             "adapter-unchanged",

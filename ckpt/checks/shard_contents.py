@@ -3,56 +3,68 @@
 from __future__ import annotations
 
 import itertools
-import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from ckpt.checks import contents
-from ckpt.checks.finding import Finding, finding, from_error
-from ckpt.formats import values
+from ckpt.checks.finding import Finding, from_error
+from ckpt.checks.subject import Subject
+from ckpt.formats import scan, values
 from ckpt.formats.ranks import shards as shard_errors
 from ckpt.formats.ranks.shards import Member, Shards
-from ckpt.formats.tensor import Extent, LazyTensor, read_extent
+from ckpt.formats.source import Source
+from ckpt.formats.tensor import LazyTensor
 
-_BLOCK_BYTES = 1 << 20
 _SAMPLE = 32
+
+
+def weights(subject: Subject) -> Iterator[Finding]:
+    if subject.checkpoint.is_sharded and subject.checkpoint.shards:
+        yield from check(subject.checkpoint.shards, with_adam=False)
 
 
 def check(shards: Shards, *, with_adam: bool) -> Iterator[Finding]:
     """One pass over the stored tensors, for their CRCs and for values that are not finite."""
-    buffer, all_finite = memoryview(bytearray(_BLOCK_BYTES)), True
+    by_file: dict[Source, list[Member]] = defaultdict(list)
     for member in shards.members(with_adam):
-        crc, is_finite = _scan(member, buffer)
-        if member.crc and crc != member.crc:
-            yield finding(
-                "file-corrupt",
-                f"{member.extent.path} is damaged: the tensor at byte {member.extent.offset:,} "
-                "does "
-                "not match its CRC. torch.load does not check that, and would give wrong values.",
-                "Copy it again, or use an earlier checkpoint.",
-            )
-            return
-        all_finite &= is_finite
-    nonfinite = [] if all_finite else list(_nonfinite(shards, with_adam))
+        assert member.extent.source is not None
+        by_file[member.extent.source].append(member)
+    scans = {source.path: _scan(source, members) for source, members in by_file.items()}
+    if damaged := {path: each for path, each in scans.items() if each.damaged}:
+        yield from contents.scan_findings(damaged)
+        return
+    nonfinite = []
+    if any(each.nonfinite for each in scans.values()):
+        named = {shards.files[0].parent: _nonfinite_by_name(shards, with_adam)}
+        nonfinite = list(contents.scan_findings(named))
     yield from nonfinite or _masters_match(shards)
 
 
-def _nonfinite(shards: Shards, with_adam: bool) -> Iterator[Finding]:
-    adam, named = shards.adam() if with_adam else None, dict(shards.tensors)
-    for kind, moments in adam.moments.items() if adam else ():
-        named |= {f"{name}.{kind}": tensor for name, tensor in moments.items()}
-    return contents.nonfinite_among(named, shards.files[0].parent)
-
-
-def _scan(member: Member, buffer: memoryview) -> tuple[int, bool]:
-    path, offset, size_bytes = member.extent
-    crc, is_finite = 0, True
-    for start, length in values.spans(size_bytes, len(buffer)):
-        read_extent(Extent(path, offset + start, length), buffer[:length])
-        crc = zlib.crc32(buffer[:length], crc) if member.crc else 0
-        is_finite &= not member.dtype.is_plain_float or values.is_finite(
-            buffer[:length], member.dtype
+def _scan(source: Source, members: list[Member]) -> scan.Scan:
+    tensors = {
+        f"the tensor at byte {extent.offset:,}": LazyTensor(
+            dtype, (extent.length * 8 // dtype.bits,), (extent,)
         )
-    return crc, is_finite
+        for extent, dtype, _ in members
+    }
+    crcs = {member.extent: member.crc for member in members if member.crc}
+    return scan.scan(source, tensors, crcs, with_hash=False)
+
+
+def _nonfinite_by_name(shards: Shards, with_adam: bool) -> scan.Scan:
+    """Slow, so it is for naming the parameters once a scan has met such a value."""
+    named, found = dict(shards.tensors), scan.Scan()
+    if with_adam and (adam := shards.adam()):
+        for kind, moments in adam.moments.items():
+            named |= {f"{name}.{kind}": tensor for name, tensor in moments.items()}
+    for name, tensor in named.items():
+        if tensor.dtype.is_plain_float and not all(
+            np.isfinite(chunk).all() for chunk in values.chunks(tensor)
+        ):
+            found.nonfinite[name] = any(np.isnan(chunk).any() for chunk in values.chunks(tensor))
+    return found
 
 
 def _masters_match(shards: Shards) -> Iterator[Finding]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from ckpt import wording
 from ckpt.checks import models
-from ckpt.checks.finding import Finding, finding, from_error
+from ckpt.checks.catalog import IN_SHARDS
+from ckpt.checks.finding import Finding, finding, from_error, has_policy
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats.ranks import shard_folders
@@ -16,8 +17,6 @@ from ckpt.formats.ranks.shards import Shards
 from ckpt.model import parameter_map
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run
-
-_IN_THE_SHARDS = ("tensor-zero-size", "adapter-empty", "tensor-flattened", "adapter-partial-rows")
 
 
 def tag(subject: Subject) -> Iterator[Finding]:
@@ -60,7 +59,8 @@ def frozen_present(subject: Subject) -> Iterator[Finding]:
     config, shards = checkpoint.config, checkpoint.shards
     if checkpoint.kind == "model" and config and shards and not shards.has_frozen:
         absent = zero_size_tensors(shards) or models.absent_by_name(config, subject.model_tensors)
-        yield from [frozen_absent(checkpoint, wording.some(absent))] if absent else []
+        if absent:
+            yield frozen_absent(checkpoint, wording.some(absent))
 
 
 def zero_size_tensors(shards: Shards) -> list[str]:
@@ -79,7 +79,7 @@ def frozen_absent(checkpoint: Checkpoint, what: str) -> Finding:
 
 def pointing_to_shards(checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:
     """Values that never reached the weight file are still in the shards."""
-    if checkpoint.is_sharded or not any(each.code in _IN_THE_SHARDS for each in findings):
+    if checkpoint.is_sharded or not any(has_policy(each, IN_SHARDS) for each in findings):
         return findings
     holder = checkpoint if checkpoint.shard_folders else None
     with contextlib.suppress(CkptError):
@@ -88,4 +88,4 @@ def pointing_to_shards(checkpoint: Checkpoint, findings: list[Finding]) -> list[
     if holder is None:
         return findings
     fix = wording.command("recover" if checkpoint.kind == "adapter" else "consolidate", holder.name)
-    return [replace(each, fix=fix) if each.code in _IN_THE_SHARDS else each for each in findings]
+    return [replace(each, fix=fix) if has_policy(each, IN_SHARDS) else each for each in findings]

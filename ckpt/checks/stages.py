@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import statistics
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-
-import numpy as np
+from pathlib import Path
 
 from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters.adapter import Adapter
 from ckpt.checks.finding import Finding, finding
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, keys, values
-from ckpt.formats.tensor import LazyTensor, Tensors
+from ckpt.formats import filenames, keys, paths
+from ckpt.formats.tensor import Tensors
 from ckpt.store import fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
@@ -41,6 +40,14 @@ class LoadedAdapter:
         except CkptError:
             step = None  # a damaged log is no reason to refuse the weights
         return Stage(self.adapter.id, self.checkpoint.lasting_name, step)
+
+    @cached_property
+    def ids(self) -> set[str]:
+        return _ids([self.stage])
+
+    @cached_property
+    def ancestor_ids(self) -> set[str]:
+        return _ids(self.ancestry.adapters) if self.ancestry else set()
 
     @cached_property
     def local_base(self) -> Checkpoint | None:
@@ -69,15 +76,22 @@ def lineage_of(base: Checkpoint, plain_tensors: Tensors | None = None) -> Lineag
     )
 
 
+def copied_stages(run: Path) -> list[Path]:
+    """The folders in which a run of ours keeps its earlier stages, in order."""
+    folders = sorted((run / filenames.PARENTS).glob("*/"))
+    return [folder for folder in folders if re.fullmatch("[0-9]{3,}|continued", folder.name)]
+
+
 def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> list[LoadedAdapter]:
     """With the earlier stages that a run of ours keeps copies of, where the base lacks them."""
     supplied = _ids([*(held.adapters if held else ()), *(each.stage for each in loaded)])
     complete = []
     for each in loaded:
-        kept = sorted((each.checkpoint.home.resolve().parent / filenames.PARENTS).glob("*/"))
+        run = paths.real(each.checkpoint.home).parent
+        kept = copied_stages(run) if each.checkpoint.training else []
         copies = {
             copy.manifest.lineage.adapters[-1].id: copy
-            for copy in map(Checkpoint.at, kept if each.checkpoint.training else ())
+            for copy in map(Checkpoint.at, kept)
             if copy.manifest and copy.manifest.lineage.adapters
         }
         for stage in each.ancestry.adapters if each.ancestry else ():
@@ -97,15 +111,13 @@ def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> lis
 def check(
     loaded: Sequence[LoadedAdapter], base: Checkpoint | None, held: Lineage | None
 ) -> list[Finding]:
-    """`held` is the lineage of the base. Without a base, the first adapter's ancestry stands."""
+    """Hold the adapters against `held`, the base's lineage, or else the first one's ancestry."""
     held = held or loaded[0].ancestry or Lineage()
     found = list(_order(loaded))
     for index, each in enumerate(loaded):
         before = held.then(*(earlier.stage for earlier in loaded[:index]))
         found += _repeats(each, held, before, base)
         found += _ancestors(each, held, before, base, loaded[index + 1 :])
-    for first, second in itertools.combinations(loaded, 2):
-        found += _continued(first, second)
     if base is not None:
         found += _frozen_in_shards(loaded[0], base) or _named_base(loaded[0], base)
     return found
@@ -117,7 +129,7 @@ def _ids(stages: Sequence[Stage]) -> set[str]:
 
 def _order(loaded: Sequence[LoadedAdapter]) -> Iterator[Finding]:
     for first, second in itertools.combinations(loaded, 2):
-        if first.ancestry and _ids([second.stage]) & _ids(first.ancestry.adapters):
+        if second.ids & first.ancestor_ids:
             yield finding(
                 "stage-order",
                 f"{first.adapter.name} was trained on top of {second.adapter.name}, and comes "
@@ -129,7 +141,7 @@ def _order(loaded: Sequence[LoadedAdapter]) -> Iterator[Finding]:
 def _repeats(
     each: LoadedAdapter, held: Lineage, before: Lineage, base: Checkpoint | None
 ) -> Iterator[Finding]:
-    name, ids = each.adapter.name, _ids([each.stage])
+    name, ids = each.adapter.name, each.ids
     if ids & _ids(held.adapters):
         yield finding(
             "already-merged",
@@ -194,7 +206,7 @@ def _ancestors(
         # Another trainer names the bare base even where it trained on top of an adapter.
         for stage in (before if each.checkpoint.manifest else held).adapters
         for part in stage.parts()
-        if part.id not in _ids(needed) | _ids([each.stage])
+        if part.id not in each.ancestor_ids and part.id not in each.ids
     ]:
         message = f"{name} was trained without {wording.some(extra)}, and would go on top of it."
         yield finding("base-mismatch", message, "Nothing, if you mean to combine them.", "warning")
@@ -202,7 +214,7 @@ def _ancestors(
 
 def _named_base(first: LoadedAdapter, base: Checkpoint) -> Iterator[Finding]:
     named = first.local_base
-    if first.ancestry or named is None or named.folder.resolve() == base.folder.resolve():
+    if first.ancestry or named is None or paths.real(named.folder) == paths.real(base.folder):
         return
     try:
         verdict = fingerprint.compare(
@@ -239,53 +251,3 @@ def _frozen_in_shards(first: LoadedAdapter, base: Checkpoint) -> list[Finding]:
         f"The frozen weights in the shards of {first.checkpoint.name} are not those of {base.name}."
     )
     return [finding("base-mismatch", message, "Give the model that it was trained on with --base.")]
-
-
-def _continued(first: LoadedAdapter, second: LoadedAdapter) -> Iterator[Finding]:
-    """A continued adapter keeps its A, and keeps the B that it started from inside the new one."""
-    ours = {layer.stem: layer for layer in first.adapter.layers}
-    theirs = {layer.stem: layer for layer in second.adapter.layers}
-    if second.checkpoint.training or (
-        second.ancestry and first.stage.id in _ids(second.ancestry.adapters)
-    ):
-        return  # the lineage settles it
-    if first.stage.id == second.stage.id or not ours or ours.keys() != theirs.keys():
-        return
-    if any(
-        (p.a.shape, p.b.shape) != (theirs[k].a.shape, theirs[k].b.shape) for k, p in ours.items()
-    ):
-        return
-    a = [_likeness(layer.a, theirs[stem].a) for stem, layer in ours.items()]
-    b = [each for stem, layer in ours.items() if (each := _likeness(layer.b, theirs[stem].b))]
-    if not b or not all(a):
-        return
-    cos_a = statistics.median(each[0] for each in a if each)
-    cos_b, kept, kept_backwards = (statistics.median(column) for column in zip(*b, strict=True))
-    certain = cos_b >= 0.7 and max(kept, kept_backwards) >= 0.9
-    if cos_a < 0.1 or (kept < 0.5 and not certain):
-        return
-    names = [first.adapter.name, second.adapter.name]
-    homes = [each.checkpoint.home.resolve() for each in (first, second)]
-    same_run = homes[0].parent == homes[1].parent and all("checkpoint-" in h.name for h in homes)
-    certain = certain or same_run
-    backwards = kept < 0.9 <= kept_backwards and certain
-    earlier, later = reversed(names) if backwards else names
-    yield finding(
-        "adapter-continued",
-        f"{later} {'is' if certain else 'may be'} {earlier} trained further, not a new stage on "
-        f"top of it (cosine of A {cos_a:.2f}, of B {cos_b:.2f}). Applying both would count the "
-        "earlier training twice.",
-        f"Use the later one alone: {wording.command('merge', later)}",
-        "error" if certain else "warning",
-    )
-
-
-def _likeness(first: LazyTensor, second: LazyTensor) -> tuple[float, float, float] | None:
-    """The cosine, and how much of each is in the other."""
-    one, other = values.floats(first), values.floats(second)
-    shared, ones, others = (float(np.dot(*v)) for v in ((one, other), (one, one), (other, other)))
-    return (
-        (shared / (ones * others) ** 0.5, shared / ones, shared / others)
-        if ones and others
-        else None
-    )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import fnmatch
+from collections.abc import Collection, Iterator
 
 from ckpt.checks import models
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import filenames, jsonfile
 from ckpt.model import modelconfig, tokenizer
+from ckpt.model.parameter_map import GENERATIVE
 from ckpt.model.tokenizer import Tokenizer
+from ckpt.store.checkpoint import Checkpoint
 
 _NEED_NO_FILES = ("ByT5", "Canine", "Perceiver", "Dia")  # they work on bytes or code points
 
@@ -24,7 +27,8 @@ def vocabulary_present(subject: Subject) -> Iterator[Finding]:
     names = [tokenizer.CONFIG] if saved.exists else []
     if modelconfig.vocabulary_size(subject.checkpoint.config or {}):
         for name in ("processor_config.json", "preprocessor_config.json"):
-            names += [name] * ("processor_class" in (jsonfile.read_optional(home / name) or {}))
+            if "processor_class" in (jsonfile.read_optional(home / name) or {}):
+                names.append(name)
     if names:
         yield finding(
             "companion-missing",
@@ -55,4 +59,37 @@ def generation_stops(subject: Subject) -> Iterator[Finding]:
             f"The tokenizer of {subject.name} ends a text with {saved.special('eos_token')!r} "
             f"({saved.eos_id}), and generation stops only at {stops}, so it would run on.",
             f"Set eos_token_id to {[*stops, saved.eos_id]} in {path}.",
+        )
+
+
+def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator[Finding]:
+    if rows and folder.exists and folder.size > max(rows, base.size):
+        yield finding(
+            "vocab-mismatch",
+            f"The tokenizer in {folder.folder} has {folder.size:,} tokens, and base + adapter has "
+            f"embeddings for {rows:,}. Those of the new tokens were not saved.",
+            "Use the resized model that the run started from as the base, if it was saved.",
+        )
+
+
+def not_cached(base: Checkpoint, written: Collection[str]) -> Iterator[Finding]:
+    """With the Hub out of reach, the cache may hold a base's weights and not the rest."""
+    if base.snapshot is None or not base.snapshot.offline:
+        return
+    config, needed = base.config or {}, dict[str, tuple[str, ...]]()
+    if modelconfig.vocabulary_size(config):
+        needed["a tokenizer's vocabulary"] = tokenizer.VOCABULARY_PATTERNS
+        needed[tokenizer.CONFIG] = (tokenizer.CONFIG,)
+    if (modelconfig.architecture(config) or "").endswith(GENERATIVE):
+        needed[filenames.GENERATION_CONFIG] = (filenames.GENERATION_CONFIG,)
+    if config.keys() & {"vision_config", "audio_config", "num_channels", "num_mel_bins"}:
+        needed["a processor's config"] = ("*processor_config.json",)
+    if absent := [
+        what for what, names in needed.items() if not any(fnmatch.filter(written, n) for n in names)
+    ]:
+        yield finding(
+            "companion-missing",
+            f"The Hub was out of reach, and the cached {base.name} lacks {', '.join(absent)}. So "
+            "does the output.",
+            "If the model has those, run this again with a connection, or copy them in.",
         )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-import io
 import os
 import signal
 import sys
 
 import click
 
+from ckpt import streams
 from ckpt.cli.consolidate import consolidate
 from ckpt.cli.diff import diff
 from ckpt.cli.estimate import estimate
@@ -17,6 +17,7 @@ from ckpt.cli.inspect import inspect
 from ckpt.cli.merge import merge
 from ckpt.cli.prune import prune
 from ckpt.cli.recover import recover
+from ckpt.cli.screen import Screen
 from ckpt.cli.stack import stack
 from ckpt.cli.train import resume_train, train
 from ckpt.cli.validate import validate
@@ -57,9 +58,7 @@ for command in (
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
+    streams.make_unfailing()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind like Ctrl-C, so that a half-written output is removed.
@@ -71,3 +70,7 @@ def main() -> None:
         cli(prog_name="ckpt")
     finally:
         gc.freeze()  # spares the exit a collection of everything that torch allocated
+        if error := streams.lost_output():
+            message = f"The result could not be printed: {error.strerror}."
+            Screen(stderr=True).problem("error", "write-failed", message, "Check where it goes.")
+            sys.exit(1)

@@ -35,13 +35,13 @@ allow = click.option(
     "--allow",
     multiple=True,
     metavar="CODE",
-    type=click.Choice(catalog.ALLOWABLE),
+    type=click.Choice(catalog.codes_with(catalog.ALLOWABLE)),
     help="Go on despite this finding. May be repeated.",
 )
 
 
 def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
-    from ckpt.ops.destination import parse_size
+    from ckpt.planning.options import parse_size
 
     try:
         return parse_size(text)

@@ -73,7 +73,8 @@ def resume_train(arguments: tuple[str, ...], as_json: bool, **settings: Any) -> 
     import ckpt_trainer
 
     has_run = bool(arguments) and ("=" not in arguments[0] or os.path.isdir(arguments[0]))  # noqa: PTH112
-    run, overrides = arguments[0] if has_run else None, options.check_overrides(arguments[has_run:])
+    run, overrides = (arguments[0], arguments[1:]) if has_run else (None, arguments)
+    options.check_overrides(overrides)
     _run(
         lambda on_event: ckpt_trainer.resume(run, *overrides, on_event=on_event, **settings),
         as_json,

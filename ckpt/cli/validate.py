@@ -46,13 +46,14 @@ def _render(screen: Screen, result: Validation) -> None:
     counts = Counter(each.severity for each in result.findings)
     summary = ", ".join(wording.count(number, severity) for severity, number in counts.items())
     style = "bold red" if not result.ok else "bold yellow" if counts["warning"] else "bold green"
-    scope = ["headers only"] * result.quick
+    scope = ["headers only"] if result.quick else []
     if result.base:
         scope.append(f"against the base {result.base}")
     elif result.kind == "adapter":
         scope.append("without its base")
     checked = f" (checked {', '.join(scope)})" if scope else ""
     screen.line((result.path, "bold"), ": ", (summary or "nothing is wrong", style), checked)
+    screen.notes(result.notes)
     screen.findings(result.findings)
     if result.resume:
         _resume(screen, result.resume)

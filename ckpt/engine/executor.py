@@ -18,6 +18,7 @@ from ckpt.engine.plan import Plan
 from ckpt.engine.recipes import AddProduct, Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, safetensors, values
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import Extent
 from ckpt.store import atomic, disk
 from ckpt.store.atomic import Staging
@@ -55,11 +56,9 @@ def writing(
         staging.commit(plan.manifest)
 
 
-def write(
-    plan: Plan, target: Path, *, force: bool = False, progress: Progress | None = None
-) -> Measures:
-    with writing(plan, target, force=force, progress=progress) as written:
-        return written.measures
+def write(plan: Plan, target: Path) -> None:
+    with writing(plan, target):
+        pass
 
 
 def _execute(plan: Plan, staging: Staging, device: Device, progress: Progress | None) -> Measures:
@@ -85,11 +84,13 @@ def _execute(plan: Plan, staging: Staging, device: Device, progress: Progress | 
 
 def _phase_for_cloning(recipes: dict[str, Recipe], staging: Staging) -> int | None:
     """Where in a disk block the data must start, for most copies to line up with their source."""
-    gains: Counter[tuple[Path, int]] = Counter()
+    gains: Counter[tuple[Source, int]] = Counter()
     position = 0
     for recipe in recipes.values():
-        if (origin := _stored_whole(recipe)) and origin.path:
-            gains[origin.path, (origin.offset - position) % disk.CLONE_BLOCK_BYTES] += origin.length
+        if (origin := _stored_whole(recipe)) and origin.source:
+            gains[origin.source, (origin.offset - position) % disk.CLONE_BLOCK_BYTES] += (
+                origin.length
+            )
         position += recipe.size_bytes
     for (source, phase), size_bytes in gains.most_common(1):
         if size_bytes >= _WORTH_CLONING and phase % 8 == 0 and staging.can_clone_from(source):
@@ -121,7 +122,7 @@ class _Block:
     @property
     def origin(self) -> Extent | None:
         whole = _stored_whole(self.recipe)
-        return whole and Extent(whole.path, whole.offset + self.span.start, len(self.span))
+        return whole and Extent(whole.source, whole.offset + self.span.start, len(self.span))
 
 
 class _Buffers:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ckpt import wording
 from ckpt.engine.recipes import Recipe
 from ckpt.formats import filenames, jsonfile
+from ckpt.formats.source import Source
 from ckpt.store.manifest import Manifest
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
@@ -18,12 +19,20 @@ DEFAULT_SHARD_BYTES = 5_000_000_000
 class Plan:
     manifest: Manifest
     weight_files: dict[str, dict[str, Recipe]] = field(default_factory=dict)  # in writing order
-    other_files: dict[str, bytes | Path] = field(default_factory=dict)
+    other_files: dict[str, bytes | Source] = field(default_factory=dict)
 
     def add_weights(
-        self, stem: str, recipes: Mapping[str, Recipe], max_shard_bytes: int | None = None
+        self,
+        stem: str,
+        recipes: Mapping[str, Recipe],
+        max_shard_bytes: int | None = None,
+        *,
+        in_source_order: bool = False,
     ) -> None:
-        """As `<stem>.safetensors`, or as Hugging Face shards with an index."""
+        """Add them as `<stem>.safetensors`, or as Hugging Face shards with an index.
+
+        `in_source_order` lets the hash of a source be computed in the one pass that reads it.
+        """
         shards: list[list[str]] = [[]]
         filled = 0
         for name in sorted(recipes, key=wording.natural_order):
@@ -42,7 +51,14 @@ class Plan:
             file = f"{stem}{numbering}.safetensors"
             # Wide dtypes first keeps every tensor aligned. Copies first keeps the disk busy
             # while torch is still importing.
-            names.sort(key=lambda name: (-recipes[name].dtype.bits, bool(recipes[name].updates)))
+            names.sort(key=lambda name: bool(recipes[name].updates))
+            if in_source_order:
+                names.sort(
+                    key=lambda name: [
+                        (e.path or Path(), e.offset) for e in recipes[name].source.extents
+                    ]
+                )
+            names.sort(key=lambda name: -recipes[name].dtype.bits)
             self.weight_files[file] = {name: recipes[name] for name in names}
             homes.update(dict.fromkeys(names, file))
         if len(shards) > 1:
@@ -66,6 +82,5 @@ class Plan:
     def size_bytes(self) -> int:
         others = self.other_files.values()
         return self.weight_bytes + sum(
-            len(content) if isinstance(content, bytes) else content.stat().st_size
-            for content in others
+            len(content) if isinstance(content, bytes) else content.size for content in others
         )

@@ -1,5 +1,6 @@
 """What a file in a checkpoint folder is for, going by its name."""
 
+import re
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -15,6 +16,8 @@ RUN_CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 PARENTS = "parents"
 STATE = "state"
+TOKENIZED = "tokenized"
+RUN_LOCK = ".ckpt-lock"
 
 # A pattern that ends in "/" names a folder, with all that is in it.
 _TRAINING_STATE = """
@@ -43,6 +46,12 @@ def is_training_state(relative: str) -> bool:
     return _matches(relative, _TRAINING_STATE)
 
 
+def checkpoint_number(name: str) -> int | None:
+    """The number in the name of a run's checkpoint folder."""
+    match = re.fullmatch(r"(?:tmp-)?checkpoint-([0-9]{1,18})", name)
+    return int(match[1]) if match else None
+
+
 def is_our_state(relative: str) -> bool:
     return relative.startswith(f"{STATE}/")
 
@@ -62,6 +71,12 @@ def is_model_weights(relative: str) -> bool:
 
 def is_adapter_file(relative: str) -> bool:
     return _matches(relative, [ADAPTER_CONFIG, "adapter_model*"])
+
+
+def describes_model(relative: str) -> bool:
+    """Weights, and the configs and tokenizer files that loaders read with them."""
+    settings = [MANIFEST, "*config.json", "tokenizer*", "chat_template*", "*tokens*.json", "vocab*"]
+    return is_model_weights(relative) or is_adapter_file(relative) or _matches(relative, settings)
 
 
 def may_hold_tensors(relative: str) -> bool:

@@ -7,13 +7,15 @@ from typing import Any
 
 from ckpt.errors import CkptError
 from ckpt.formats import limits, sniff
+from ckpt.formats.source import Source
 
 Json = dict[str, Any]
 
 
 def read(path: Path) -> Json:
-    limits.check(path, "bytes of JSON", path.stat().st_size, limits.JSON_BYTES)
-    data = path.read_bytes()
+    source = Source.at(path)
+    limits.check(path, "bytes of JSON", source.size, limits.JSON_BYTES)
+    data = source.read_bytes()
     sniff.reject_placeholder(path, data[: sniff.HEAD_BYTES])
     return parse(path, data)
 

@@ -38,6 +38,8 @@ class Role(enum.Enum):
     UNKNOWN = "unknown"  # some other method's
 
 
+FIRST_FACTORS = (Role.A, Role.EMBEDDING_A)
+FACTORS = (*FIRST_FACTORS, Role.B, Role.EMBEDDING_B)
 _NAME = r"(?:\.(?P<adapter>[^.]+))??"
 _LEAVES = [
     (re.compile(rf"(?P<stem>.+)\.{pattern}"), role)
@@ -83,6 +85,10 @@ class Key:
     @property
     def is_leaf(self) -> bool:
         return self.role not in (Role.WHOLE, Role.TRAINED_COPY, Role.ORIGINAL, Role.UNKNOWN)
+
+    @property
+    def is_as_peft_writes(self) -> bool:
+        return self.prefixes == 1 and self.prefix_leads and not self.wrappers
 
     @property
     def canonical(self) -> str:
@@ -160,3 +166,15 @@ def _parse(name: str, all_wrapped: bool, module_is_real: bool, holder: list[str]
             role = Role.UNKNOWN if _FOREIGN.search(stem) else role
     leads = prefixes[:1] == [0]
     return Key(role, stem, adapter, tuple(wrappers), len(prefixes), leads, saved_module, tower)
+
+
+def has_lora_inside(names: Collection[str]) -> bool:
+    """Whether most LoRA layers come with the frozen weight that they wrap."""
+    if not any(".lora_" in name for name in names):  # spares a plain model the parsing
+        return False
+    keys = parse(names).values()
+    whole = {key.target for key in keys if key.role is Role.WHOLE}
+    # Only numbered layers count: PEFT saves the frozen embedding and head on purpose.
+    modules = {key.target for key in keys if key.role in FIRST_FACTORS}
+    modules = {module for module in modules if re.search(r"\.[0-9]+\.", module)}
+    return 2 * sum(f"{module}.weight" in whole for module in modules) > len(modules)

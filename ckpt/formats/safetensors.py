@@ -9,13 +9,15 @@ from typing import Any
 from ckpt import wording
 from ckpt.errors import damaged, truncated
 from ckpt.formats import dtypes, jsonfile, limits
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import Extent, LazyTensor
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
     """The file's tensors, in the order of their bytes."""
-    file_bytes = path.stat().st_size
-    with path.open("rb") as file:
+    source = Source.at(path)
+    file_bytes = source.size
+    with source.open() as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         limits.check(path, "bytes in a header", header_bytes, limits.HEADER_BYTES)
         body_start = 8 + header_bytes
@@ -25,7 +27,7 @@ def read(path: Path) -> dict[str, LazyTensor]:
             )
         header = _parse(path, file.read(header_bytes))
     header.pop("__metadata__", None)
-    entries = [(name, _entry(path, name, entry, body_start)) for name, entry in header.items()]
+    entries = [(name, _entry(source, name, entry, body_start)) for name, entry in header.items()]
     entries.sort(key=lambda entry: entry[1].extents[0][1:])
     end = body_start
     for name, tensor in entries:
@@ -77,7 +79,8 @@ def _parse(path: Path, text: bytes) -> dict[str, Any]:
     return header
 
 
-def _entry(path: Path, name: str, entry: Any, body_start: int) -> LazyTensor:
+def _entry(source: Source, name: str, entry: Any, body_start: int) -> LazyTensor:
+    path = source.path
     try:
         dtype, shape = dtypes.BY_CODE[entry["dtype"]], tuple(entry["shape"])
         start, end = entry["data_offsets"]
@@ -91,4 +94,4 @@ def _entry(path: Path, name: str, entry: Any, body_start: int) -> LazyTensor:
     if math.prod(shape) * dtype.bits != (end - start) * 8:
         described = f"{dtype.name} {wording.shape(shape)}"
         raise damaged(path, f"{name} is {described}, which does not fill its {end - start:,} bytes")
-    return LazyTensor(dtype, shape, (Extent(path, body_start + start, end - start),))
+    return LazyTensor(dtype, shape, (Extent(source, body_start + start, end - start),))

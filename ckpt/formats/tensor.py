@@ -11,16 +11,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpt.errors import CkptError
 from ckpt.formats.dtypes import F32, DType
+from ckpt.formats.source import Source
 
 
 class Extent(NamedTuple):
-    """A run of bytes in a file, or of zeros where `path` is None."""
+    """A run of bytes in a file, or of zeros where `source` is None."""
 
-    path: Path | None
+    source: Source | None
     offset: int
     length: int
+
+    @property
+    def path(self) -> Path | None:
+        return self.source.path if self.source else None
+
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + self.length)
 
 
 # Fills a buffer with a tensor's bytes from an offset on.
@@ -100,12 +108,12 @@ class LazyTensor:
         assert filled == len(buffer), "read past the end of a tensor"
 
     def _extents_of(self, start: int, length: int) -> Iterator[Extent]:
-        for path, offset, available in self.extents:
+        for source, offset, available in self.extents:
             if not length:
                 return
             taken = min(length, available - start)
             if taken > 0:
-                yield Extent(path, offset + start, taken)
+                yield Extent(source, offset + start, taken)
                 length -= taken
             start = max(0, start - available)
 
@@ -136,18 +144,10 @@ def _built(build: Callable[[], bytes | memoryview]) -> bytes | memoryview:
 
 
 def read_extent(extent: Extent, buffer: memoryview) -> None:
-    if extent.path is None:
+    if extent.source is None:
         buffer[:] = bytes(extent.length)
-        return
-    # Opened for each read, so that thousands of shards need no more than one descriptor a thread.
-    with extent.path.open("rb") as file:
-        file.seek(extent.offset)
-        if file.readinto(buffer) != extent.length:
-            raise CkptError(
-                "file-truncated",
-                f"{extent.path} became shorter while it was being read.",
-                "Wait until nothing writes to it, then try again.",
-            )
+    else:
+        extent.source.read_into(buffer, extent.offset)
 
 
 def distinct(tensors: Tensors) -> list[LazyTensor]:

@@ -58,6 +58,23 @@ def chunks(tensor: LazyTensor) -> Iterator[Floats]:
         yield floats(tensor, start, length)
 
 
+def exact_chunks(tensor: LazyTensor) -> Iterator[NDArray[Any]]:
+    """Like `chunks`, but in the stored dtype wherever float32 cannot hold its values."""
+    if tensor.dtype.bits < 32 or tensor.dtype == F32:
+        return chunks(tensor)
+    width = tensor.dtype.bits // 8
+    pieces = (tensor.read(at * width, length * width) for at, length in spans(tensor.elements))
+    return (np.frombuffer(piece, tensor.dtype.name) for piece in pieces)
+
+
+def gap(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+    """`second - first`, which is zero only where they are equal, even for 64-bit integers."""
+    if first.dtype.kind not in "iu" and second.dtype.kind not in "iu":
+        return np.asarray(second - first)
+    low = [v % (1 << 16) if v.dtype.kind in "iu" else v.dtype.type(0) for v in (first, second)]
+    return np.asarray((second - low[1]) * 1.0 - (first - low[0]) * 1.0 + (low[1] * 1.0 - low[0]))
+
+
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
     """Whether two tensors hold equal numbers, whatever their dtypes. Stops at a difference."""
     if first == second:
@@ -66,8 +83,13 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
         return False
     if first.dtype == second.dtype:
         return all(first.read(*span) == second.read(*span) for span in spans(first.size_bytes))
-    comparable = min(first.dtype.bits, second.dtype.bits) >= 8
-    return comparable and all(map(np.array_equal, chunks(first), chunks(second)))
+    if min(first.dtype.bits, second.dtype.bits) < 8:
+        return False
+    pieces = zip(exact_chunks(first), exact_chunks(second), strict=True)
+    with np.errstate(invalid="ignore"):
+        return all(
+            (one == other).all() and not (abs(gap(one, other)) > 0).any() for one, other in pieces
+        )
 
 
 def is_zero(tensor: LazyTensor) -> bool:

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
+import inspect
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ckpt import wording
+from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
+from ckpt.model import modelconfig
+from ckpt.model.libraries import hub_kernels, quiet
 from ckpt.model.parameter_map import ParameterMap, Piece, Shape, Shapes, StoredParameter
 
-_KERNELS_SWITCH = "USE_HUB_KERNELS"
 _TASK_MAPPINGS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
@@ -38,42 +39,23 @@ def class_for_task(config: Json, task_type: str | None) -> str | None:
     return found[0] if isinstance(found, tuple) else found
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Keep the remarks and progress bars of transformers and PEFT out of our output."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
+def _raise(reason: str) -> None:
+    raise CkptError("model-unloadable", reason, "Try the transformers version that saved it.")
 
 
-@contextlib.contextmanager
-def hub_kernels(*, allowed: bool) -> Iterator[None]:
-    """transformers downloads and runs kernels from the Hub unless this switch is off."""
-    before = os.environ.get(_KERNELS_SWITCH)
-    if not allowed:
-        os.environ[_KERNELS_SWITCH] = "NO"
-    try:
-        yield
-    finally:
-        os.environ.pop(_KERNELS_SWITCH, None)
-        if before is not None:
-            os.environ[_KERNELS_SWITCH] = before
+def describe(
+    model_class: str, config: Json, shapes: Shapes, on_failure: Callable[[str], object] = _raise
+) -> ParameterMap | None:
+    """Map a class's parameters to these stored tensors. None if transformers has no such class.
 
-
-def describe(model_class: str, config: Json, shapes: Shapes) -> ParameterMap | None:
-    """None if transformers has no such class, or cannot build it from this config."""
+    If it has one and cannot build it, `on_failure` is told why.
+    """
     with quiet(), hub_kernels(allowed=False):
-        model = _build(model_class, config)
+        try:
+            model = _build(model_class, config)
+        except Exception as error:  # a constructor can raise anything
+            on_failure(f"transformers cannot build a {model_class} here: {wording.cause(error)}.")
+            return None
         if model is None:
             return None
         names = _Names(model)
@@ -103,29 +85,24 @@ def _build(model_class: str, config: Json) -> Any:
     import torch
     import transformers
 
-    try:
-        cls = getattr(transformers, model_class)
-        if not issubclass(cls, transformers.PreTrainedModel):
-            return None
-        # The class of the config comes from its model_type, so a stranger's model with a familiar
-        # class name is not mistaken for ours.
-        settings = copy.deepcopy(config)
-        for key in (
-            "auto_map",
-            "quantization_config",
-            "attn_implementation",
-            "_attn_implementation",
-        ):
-            settings.pop(key, None)
-        built = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        if not isinstance(built, cls.config_class):
-            built = built.get_text_config()
-        if not isinstance(built, cls.config_class):
-            return None
-        with torch.device("meta"):
-            return cls(built)
-    except Exception:  # a config that a constructor dislikes can raise anything
+    # The class of the config comes from its model_type, so a stranger's model with a familiar
+    # class name is not mistaken for ours.
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return None
+    cls: Any = getattr(transformers, model_class, None)
+    if not inspect.isclass(cls) or not issubclass(cls, transformers.PreTrainedModel):
+        return None
+    modelconfig.check_sizes(config, "its config")
+    ignored = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
+    settings = {key: copy.deepcopy(value) for key, value in config.items() if key not in ignored}
+    built = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    wanted = cast(Any, cls).config_class
+    if not isinstance(built, wanted):
+        built = built.get_text_config()
+    if not isinstance(built, wanted):
+        return None
+    with torch.device("meta"):
+        return cast(Any, cls)(built)
 
 
 class _Names:

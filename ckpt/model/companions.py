@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, jsonfile, weights
+from ckpt.formats import filenames, jsonfile, paths, weights
+from ckpt.formats.checksums import file_hash
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks import shard_folders
+from ckpt.formats.source import Source
 from ckpt.model import modelconfig, tokenizer
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.store.checkpoint import Checkpoint
@@ -17,7 +18,7 @@ from ckpt.store.checkpoint import Checkpoint
 
 class Companions:
     def __init__(self, base: Checkpoint) -> None:
-        self.files: dict[str, bytes | Path] = {}
+        self.files: dict[str, bytes | Source] = {}
         self.notes: list[str] = []
         self._base = base
         self.tokenizer = Tokenizer(base.home)
@@ -55,7 +56,7 @@ class Companions:
         """Modules import each other, so whatever is absent is taken, named or not."""
         code = [f for f in sorted(folder.glob("*.py")) if not filenames.is_training_state(f.name)]
         if absent := [file for file in code if file.name not in self.files]:
-            self.files.update({file.name: file for file in absent})
+            self.files.update({file.name: Source.at(file) for file in absent})
             self.notes.append(
                 f"Remote code comes from {folder}: {wording.some(f.name for f in absent)}."
             )
@@ -75,14 +76,12 @@ class Companions:
                 if path not in self._own_weights():
                     self._left_out.append(relative)
             elif path.is_dir():
-                if not folder.resolve().is_relative_to(path.resolve()):  # a link back up
+                if not paths.real(folder).is_relative_to(paths.real(path)):  # a link back up
                     self._walk(path)
             elif path.is_file():
                 self.files[name] = _loadable(path)
                 if path.is_symlink() and not (self._base.folder / filenames.CONFIG).is_symlink():
-                    self.notes.append(
-                        f"{name} was a link, and is a copy of {os.path.realpath(path)}."
-                    )
+                    self.notes.append(f"{name} was a link, and is a copy of {paths.real(path)}.")
 
     def _own_weights(self) -> list[Path]:
         return [*filter(None, [self._base.weights]), *self._base.weight_files]
@@ -162,7 +161,7 @@ class Companions:
         for name in tokenizer.TEMPLATE_FILES:
             for file in (theirs.folder / name, *theirs.folder.glob(f"{name}/*.jinja")):
                 if file.is_file():
-                    self.files[file.relative_to(theirs.folder).as_posix()] = file
+                    self.files[file.relative_to(theirs.folder).as_posix()] = Source.at(file)
 
     def _add_stop_ids(self, folder: Path, new_end: int | None) -> None:
         path = folder / filenames.GENERATION_CONFIG
@@ -189,17 +188,17 @@ class Companions:
             self.notes.append(f"Generation now also stops at token {wording.some(added)}.")
 
 
-def _loadable(path: Path) -> bytes | Path:
+def _loadable(path: Path) -> bytes | Source:
     """The file itself, unless it is JSON that an editor saved in a way that loaders reject."""
     if path.suffix == ".json" and jsonfile.has_byte_order_mark(path):
         return jsonfile.encode(jsonfile.read(path))
-    return path
+    return Source.at(path)
 
 
 def _same_file(first: Path, second: Path) -> bool:
     if not (first.is_file() and second.is_file()):
         return first.is_file() == second.is_file()
-    return first.read_bytes() == second.read_bytes()
+    return file_hash(Source.at(first)) == file_hash(Source.at(second))
 
 
 def _trimmed(templates: dict[str, str]) -> dict[str, str]:

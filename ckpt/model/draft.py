@@ -10,7 +10,8 @@ from ckpt.engine.recipes import Recipe, Round
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors, main_dtype
-from ckpt.model.parameter_map import Shape
+from ckpt.model import architecture
+from ckpt.model.parameter_map import ParameterMap, Shape, Shapes
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Draft:
     recipes: dict[str, Recipe]
     dtype: DType  # for tensors that the base does not have
     notes: list[str] = field(default_factory=list)
+    build_failure: str | None = None  # why transformers could not describe it
 
     @classmethod
     def of(cls, name: str, config: Json | None, tensors: Tensors) -> Draft:
@@ -42,6 +44,15 @@ class Draft:
 
     def shapes(self) -> dict[str, Shape]:
         return {key: recipe.shape for key, recipe in self.recipes.items()}
+
+    def describe(self, model_class: str, config: Json, shapes: Shapes) -> ParameterMap | None:
+        """Ask transformers where a class's parameters are, and note why if it fails to say."""
+
+        def keep(reason: str) -> None:
+            self.build_failure = self.build_failure or reason
+            self.note(f"{reason} So the names in the files of {self.name} had to do.")
+
+        return architecture.describe(model_class, config, shapes, keep)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

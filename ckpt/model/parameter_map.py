@@ -156,12 +156,12 @@ def _ties_by_name(config: Json, shapes: Shapes, targets: list[str]) -> list[tupl
     owner = embeddings[0]
     heads = [key for key in shapes if is_head(key) and shapes[key] == shapes[owner]]
     heads = heads or sorted({name for name in targets if is_head(name) and name not in shapes})
-    if not heads and (modelconfig.architecture(config) or "").endswith(_GENERATIVE):
+    if not heads and (modelconfig.architecture(config) or "").endswith(GENERATIVE):
         heads = [UNNAMED_HEAD]
     return [(owner, heads[0])] if len(heads) == 1 else []
 
 
-_GENERATIVE = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
+GENERATIVE = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 # A tied head that neither the files nor the adapter name. It can stay tied, but not be written.
 UNNAMED_HEAD = "<output head>"
 

@@ -10,6 +10,7 @@ from typing import Any
 from ckpt.errors import CkptError
 from ckpt.formats import jsonfile
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.source import read_text
 
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
@@ -94,7 +95,7 @@ class Tokenizer:
             file.stem: file for file in self.folder.glob("additional_chat_templates/*.jinja")
         }
         if files["default"].is_file():
-            return {name: f.read_text("utf-8-sig", "replace") for name, f in files.items()}
+            return {name: read_text(f) for name, f in files.items()}
         found: Any = self._json("chat_template.json").get("chat_template")
         found = found or self.config.get("chat_template")
         if isinstance(found, list):

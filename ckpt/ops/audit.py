@@ -10,7 +10,6 @@ import numpy as np
 
 from ckpt import wording
 from ckpt.adapters import embedded
-from ckpt.checks.guard import Guard
 from ckpt.engine import devices, executor
 from ckpt.engine.recipes import Recipe, Rescale, Round
 from ckpt.errors import CkptError
@@ -20,7 +19,7 @@ from ckpt.model import modelconfig, parameter_map, ties
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
 from ckpt.planning import adapter_repair, base_model
-from ckpt.planning.apply import apply
+from ckpt.planning.options import ReadOptions
 from ckpt.store.checkpoint import Checkpoint
 
 _STEP = {dtypes.BF16: 2.0**-7, dtypes.F16: 2.0**-10}  # from 1 to the next number
@@ -48,15 +47,11 @@ def audit(
         if model.kind == "adapter":
             message = f"{model.name} is an adapter. An audit takes the base, then the merged model."
             raise CkptError("wrong-kind", message, "ckpt diff BASE MERGED --with ADAPTER")
-    guard = Guard()
-    opened = base_model.open_base_model(base, guard)
-    draft, untied = opened.draft(), list[str]()
-    admitted = [adapter_repair.usable_source(source, guard, adapter_name) for source in sources]
-    given = opened.stages(admitted, guard, adapter_name)
-    for each in (*opened.inside, *given):
-        applied = apply(draft, each.adapter)
-        untied += applied.untied
-
+    read = ReadOptions(adapter_name=adapter_name)
+    opened = base_model.open_base_model(base, ReadOptions(read.guard))
+    usable = [adapter_repair.usable_source(source, read) for source in sources]
+    applied = opened.with_stages(opened.stages(usable, read))
+    draft, untied = applied.draft, applied.untied
     found, faults = _line_up(draft, embedded.plain_tensors(merged), applied.parameters)
     config = merged.config or {}
     scales = config.get("model_type") in ties.FLAG_SCALES_OUTPUT

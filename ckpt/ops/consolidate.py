@@ -9,23 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-from ckpt.checks import finding, headers, integrity, shard_contents, sharding
+from ckpt.checks import finding, integrity, shard_contents, sharding, suites
 from ckpt.checks.finding import Finding
 from ckpt.checks.guard import Guard
 from ckpt.checks.subject import Subject
-from ckpt.engine import devices, executor
+from ckpt.engine import devices
 from ckpt.engine.executor import Progress
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
 from ckpt.engine.recipes import Recipe
-from ckpt.errors import CkptError, plain_errors
+from ckpt.errors import CkptError
 from ckpt.formats import dtypes, keys
+from ckpt.formats.paths import PathLike
 from ckpt.formats.ranks.shards import Shards
 from ckpt.formats.tensor import LazyTensor, built
-from ckpt.ops import destination, recover
+from ckpt.ops.live import watching_inputs
+from ckpt.ops.output import choose, writing
 from ckpt.planning import sharded_model
+from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype, parse_size
 from ckpt.store import locate, manifest
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 
 Kind = Literal["model", "adapter", "raw"]
 
@@ -49,7 +51,7 @@ class ConsolidateResult:
     findings: tuple[Finding, ...]
 
 
-@plain_errors()
+@watching_inputs
 def consolidate(
     *paths: PathLike,
     base: PathLike | None = None,
@@ -72,9 +74,9 @@ def consolidate(
     """
     if kind not in (None, "model", "adapter", "raw"):
         raise ValueError(f"kind must be 'model', 'adapter' or 'raw', not {kind!r}")
-    recover.check_alpha(alpha)
     started, guard = time.monotonic(), Guard(allow)
-    new_dtype, shard_bytes = destination.parse_dtype(dtype), destination.parse_size(max_shard_size)
+    read = ReadOptions(guard, base, adapter_name, alpha, widens_targets=True)
+    options = OutputOptions(output, force, parse_dtype(dtype), parse_size(max_shard_size), progress)
     source = locate.sharded(paths)
     shards = source.shards
     assert shards is not None
@@ -83,31 +85,29 @@ def consolidate(
         guard.raise_if_blocking(integrity.check(source))
 
     kind = kind or ("adapter" if source.kind == "adapter" else "model")
-    inputs: list[Checkpoint] = []
+    start = None
     if kind == "raw":
-        recipes = {name: Recipe.cast(t, new_dtype) for name, t in shards.tensors.items()}
+        recipes = {name: Recipe.cast(t, options.dtype) for name, t in shards.tensors.items()}
         plan = Plan(manifest.Manifest("weights", versions=manifest.library_versions([])))
-        plan.add_weights("model", recipes, shard_bytes)
+        plan.add_weights("model", recipes, options.shard_bytes)
     elif kind == "adapter" or any(key.is_leaf for key in keys.parse(shards.tensors).values()):
-        plan, inputs = sharded_model.plan_with_lora(
-            source, kind, base, alpha, adapter_name, new_dtype, shard_bytes, guard
-        )
+        plan, start = sharded_model.plan_with_lora(source, kind, read, options)
     else:
-        guard.raise_if_blocking(
-            f for f in headers.check(Subject(source)) if f.code != "zero-frozen-absent"
-        )
-        plan, inputs = sharded_model.plan(source, base, new_dtype, shard_bytes, guard)
+        found = suites.headers(Subject(source))
+        guard.raise_if_blocking(each for each in found if each.code != "zero-frozen-absent")
+        plan, start = sharded_model.plan(source, read, options)
     written = plan.recipes
     if optimizer:
-        plan.add_weights("optimizer", _adam_recipes(source, shards, kind, new_dtype))
+        plan.add_weights("optimizer", _adam_recipes(source, shards, kind, options.dtype))
 
     folders = [Checkpoint.at(folder) for folder in source.shard_folders]
-    target = destination.choose(output, source, "consolidated", [*inputs, *folders], force)
+    target = choose(options, "consolidated", [source, start, *folders])
+    step = shards.step or (source.history.step if source.history else None)
     if not dry_run:
         # The CRCs are checked on another core while the output is written, and before its commit.
         with ThreadPoolExecutor(1) as pool:
             damage = pool.submit(lambda: list(shard_contents.check(shards, with_adam=optimizer)))
-            with executor.writing(plan, target, force=force, progress=progress):
+            with writing(plan, target, guard, options):
                 guard.raise_if_blocking(damage.result())
     return ConsolidateResult(
         output=str(target),
@@ -115,7 +115,7 @@ def consolidate(
         kind=kind,
         format=shards.format,
         ranks=shards.ranks,
-        step=shards.step or (source.history.step if source.history else None),
+        step=step,
         dry_run=dry_run,
         files=plan.file_names,
         size_bytes=plan.size_bytes,

@@ -17,14 +17,15 @@ from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import factors
 from ckpt.adapters.adapter import Adapter
 from ckpt.engine.devices import Cpu
-from ckpt.errors import CkptError, plain_errors
+from ckpt.errors import CkptError
 from ckpt.formats import keys, values
+from ckpt.formats.paths import PathLike
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.ops import audit
 from ckpt.ops.audit import Audit
+from ckpt.ops.live import watching_inputs
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 
 _LAYER = re.compile(r".*?\.[0-9]+(?=\.)")
 _SECRET = re.compile(r"(?:hub|hf|auth|access|api)_?(?:token|key)$|^token$|password|secret")
@@ -66,7 +67,7 @@ class Difference:
     notes: tuple[str, ...] = ()
 
 
-@plain_errors()
+@watching_inputs
 def diff(
     first: PathLike,
     second: PathLike,
@@ -107,6 +108,8 @@ def diff(
         _compare_updates(*adapters, sums, added, removed, reshaped)
     else:
         ours, theirs = _aligned(_plain(one.tensors), _plain(other.tensors))
+        if one.kind == "adapter":
+            notes += ("Compared tensor by tensor: these are not both plain LoRA.",)
     shared = [name for name in ours if name in theirs and ours[name].shape == theirs[name].shape]
     with ThreadPoolExecutor(Cpu().workers) as pool:
         sums.update(
@@ -132,9 +135,7 @@ def diff(
         layers=tuple(_change(layer, parts) for layer, parts in by_layer.items()),
         total=_change("all", list(sums.values())),
         config=tuple(_config_changes(configs[0], configs[1])),
-        notes=notes
-        + ("Compared tensor by tensor: these are not both plain LoRA.",)
-        * (one.kind == "adapter" and not adapters),
+        notes=notes,
     )
 
 
@@ -195,13 +196,11 @@ def _plain(tensors: Tensors) -> dict[str, LazyTensor]:
 
 
 def _aligned(ours: Tensors, theirs: Tensors) -> tuple[Tensors, Tensors]:
-    """A trunk may be saved with or without its prefix."""
+    """Give both the trunk's prefix, where only one was saved with it."""
+    if ours.keys() & theirs.keys():
+        return ours, theirs
     for bare, full in ((ours, theirs), (theirs, ours)):
-        for prefix in (
-            {name.partition(".")[0] + "." for name in full}
-            if not ours.keys() & theirs.keys()
-            else ()
-        ):
+        for prefix in {name.partition(".")[0] + "." for name in full}:
             if any(prefix + name in full for name in bare):
                 renamed = {prefix + name: tensor for name, tensor in bare.items()}
                 return (renamed, theirs) if bare is ours else (ours, renamed)
@@ -215,17 +214,24 @@ def _only_in(these: Tensors, those: Tensors) -> set[str]:
 
 
 def _squares(first: LazyTensor, second: LazyTensor) -> tuple[float, float]:
+    """The squared norms of the difference, and of the first."""
     if min(first.dtype.bits, second.dtype.bits) < 8:
         return 0.0 if values.same_values(first, second) else math.nan, 0.0
     distance = size = 0.0
     with np.errstate(all="ignore"):
-        for one, other in zip(values.chunks(first), values.chunks(second), strict=True):
-            gap = other - one
-            apart, whole = float(np.einsum("i,i", gap, gap)), float(np.einsum("i,i", one, one))
-            if not math.isfinite(apart + whole):  # a mask's -inf, or squares beyond fp32
-                same = (one == other) | (np.isnan(one) & np.isnan(other))
-                apart = float(np.square(np.where(same, 0, gap), dtype=np.float64).sum())
-                whole = float(np.square(one[np.isfinite(one)], dtype=np.float64).sum())
+        for one, other in zip(values.exact_chunks(first), values.exact_chunks(second), strict=True):
+            gap = values.gap(one, other)
+            one = one.astype(np.result_type(one, np.float32), copy=False)
+            apart, whole = (float(abs(np.einsum("i,i", v, v.conj()))) for v in (gap, one))
+            # A mask's -inf, or squares that fp32 cannot hold.
+            if not math.isfinite(apart + whole) or (not apart and gap.any()):
+                same = (
+                    (gap == 0)
+                    | (np.isnan(one) & np.isnan(other))
+                    | (np.isinf(one) & (one == other))
+                )
+                apart = float(np.square(abs(np.where(same, 0, gap)), dtype=np.float64).sum())
+                whole = float(np.square(abs(one[np.isfinite(one)]), dtype=np.float64).sum())
             distance, size = distance + apart, size + whole
     return distance, size
 

@@ -9,17 +9,19 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from ckpt import wording
-from ckpt.checks import finding, headers, runs, sharding
+from ckpt.checks import finding, runs, suites
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
-from ckpt.errors import CkptError, plain_errors
-from ckpt.formats import tensor
-from ckpt.formats.keys import Role
+from ckpt.errors import CkptError
+from ckpt.formats import paths, tensor
+from ckpt.formats.keys import FIRST_FACTORS, Role
+from ckpt.formats.paths import PathLike
 from ckpt.model import modelconfig
+from ckpt.ops.live import watching_inputs
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.history import History
-from ckpt.store.locate import PathLike, Several
+from ckpt.store.locate import Several
 from ckpt.store.runs import Run, Save, parts_in
 
 Value = TypeVar("Value")
@@ -105,7 +107,7 @@ class Inspection:
     next_commands: tuple[str, ...] = ()
 
 
-@plain_errors()
+@watching_inputs
 def inspect(
     path: PathLike | None = None, *, adapter_name: str | None = None, tensors: bool = False
 ) -> Inspection:
@@ -123,7 +125,7 @@ def inspect(
         described,
         path=str(found.folder),
         kind="run",
-        checkpoints=tuple(_row(save, found) for save in found.saves),
+        checkpoints=tuple(filter(None, (_row(save, found) for save in found.saves))),
         findings=finding.worst_first([*runs.incomplete_saves(found), *described.findings]),
     )
 
@@ -140,7 +142,7 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
     checkpoint = subject.checkpoint
     config = _readable(lambda: checkpoint.config) or {}
     recorded = _readable(lambda: checkpoint.manifest)
-    findings = headers.check(subject) + finding.run([sharding.state_readable], subject)
+    findings = suites.for_inspect(subject)
     if history:
         findings += runs.log_findings(history, checkpoint.home)
     lineage = []
@@ -201,7 +203,7 @@ def _sharding(checkpoint: Checkpoint) -> ShardingInfo | None:
 def _adapter(subject: Subject) -> AdapterInfo | None:
     """Ranks and targets come from the tensors, so that they show even without a config."""
     keys = subject.keys if subject.is_readable else {}
-    factors = {name: key for name, key in keys.items() if key.role in (Role.A, Role.EMBEDDING_A)}
+    factors = {name: key for name, key in keys.items() if key.role in FIRST_FACTORS}
     if subject.checkpoint.kind != "adapter" and not factors:
         return None
     config = subject.config
@@ -245,7 +247,8 @@ def _training(checkpoint: Checkpoint, history: History | None) -> TrainingInfo |
     )
 
 
-def _row(save: Save, run: Run) -> CheckpointInfo:
+def _row(save: Save, run: Run) -> CheckpointInfo | None:
+    """None for a checkpoint that the run has just rotated away."""
     home, history = save.checkpoint.home, run.history
     reached = history is not None and save.step <= (history.step or 0)
     losses = (
@@ -253,16 +256,22 @@ def _row(save: Save, run: Run) -> CheckpointInfo:
         if history and reached
         else []
     )
-    return CheckpointInfo(
+    try:
+        size_bytes = sum(file.stat().st_size for file in paths.walk(home) if file.is_file())
+        is_whole, has_optimizer = save.is_whole, "optimizer state" in parts_in(home)
+    except FileNotFoundError:
+        return None
+    row = CheckpointInfo(
         path=str(home),
         step=save.step,
         loss=losses[-1] if losses else None,
         eval_loss=dict(history.series("eval_loss")).get(save.step) if history else None,
-        size_bytes=sum(file.stat().st_size for file in home.rglob("*") if file.is_file()),
-        whole=save.is_whole,
-        has_optimizer="optimizer state" in parts_in(home),
+        size_bytes=size_bytes,
+        whole=is_whole,
+        has_optimizer=has_optimizer,
         best=history is not None and history.best == home.name,
     )
+    return row if home.is_dir() else None
 
 
 def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]:

@@ -10,18 +10,18 @@ from ckpt.adapters import embedded
 from ckpt.checks.finding import Finding
 from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
-from ckpt.engine import devices, executor
+from ckpt.engine import devices
 from ckpt.engine.executor import Progress
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES
-from ckpt.errors import plain_errors
-from ckpt.ops import destination
+from ckpt.formats.paths import PathLike
+from ckpt.ops.live import watching_inputs
+from ckpt.ops.output import choose, writing
 from ckpt.ops.verify import Verification, Verifier
 from ckpt.planning import adapter_repair, bases, model_files
-from ckpt.planning.base_model import BaseModel, open_base_model
-from ckpt.store import locate
+from ckpt.planning.base_model import BaseModel, open_base_model, open_base_of
+from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype, parse_size
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class MergeResult:
     findings: tuple[Finding, ...]
 
 
-@plain_errors()
+@watching_inputs
 def merge(
     *adapters: PathLike,
     base: PathLike | None = None,
@@ -70,34 +70,29 @@ def merge(
     that the first adapter names. `progress` is called with the bytes written and their total.
     """
     started, guard = time.monotonic(), Guard(allow)
-    new_dtype, shard_bytes = destination.parse_dtype(dtype), destination.parse_size(max_shard_size)
+    read = ReadOptions(guard, base, adapter_name)
+    options = OutputOptions(output, force, parse_dtype(dtype), parse_size(max_shard_size), progress)
     chosen_device = devices.open_device(device)
-
-    sources = [
-        locate.checkpoint(spec, "merge", adapter=adapter_name, prefer_adapter=True)
-        for spec in adapters or [None]
-    ]
-    destination.choose(output, sources[-1], "merged", sources, force)  # before any download
-    opened, loaded = _open_inputs(sources, base, guard, adapter_name)
+    sources = adapter_repair.open_adapters(adapters or [None], "merge", read)
+    choose(options, "merged", reversed(sources))  # before any download
+    opened, loaded = _open_inputs(sources, read)
     base_model = opened.checkpoint
-    target = destination.choose(output, sources[-1], "merged", [*sources, base_model], force)
-    plan, draft = model_files.plan_model(opened, loaded, guard, new_dtype, shard_bytes)
+    target = choose(options, "merged", [*reversed(sources), base_model])
+    plan, draft = model_files.plan_model(opened, loaded, guard, options)
     planned = time.monotonic()
     verifier = Verifier(opened, loaded, draft, trust_remote_code) if verify else None
     started += time.monotonic() - planned  # importing transformers is no part of the merge's speed
 
     measures, verification = Measures(), None
     if not dry_run:
-        with executor.writing(
-            plan, target, force=force, device=chosen_device, progress=progress
-        ) as written:
+        with writing(plan, target, guard, options, chosen_device) as written:
             measures = written.measures
             seconds, peak_bytes = time.monotonic() - started, devices.peak_memory_bytes()
             verification = verifier.run(written.staging.path) if verifier else None
     else:
         seconds, peak_bytes = time.monotonic() - started, devices.peak_memory_bytes()
 
-    stored_dtype = new_dtype or draft.dtype
+    stored_dtype = options.dtype or draft.dtype
     chosen_notes = [note for each in dict.fromkeys([*sources, base_model]) for note in each.notes]
     return MergeResult(
         output=str(target),
@@ -122,16 +117,14 @@ def merge(
 
 
 def _open_inputs(
-    sources: list[Checkpoint], base: PathLike | None, guard: Guard, adapter_name: str | None
+    sources: list[Checkpoint], read: ReadOptions
 ) -> tuple[BaseModel, list[LoadedAdapter]]:
     first = sources[0]
-    is_own_base = first.kind in ("model", "weights") and embedded.has_lora(first)
-    adapters = [
-        adapter_repair.usable_source(each, guard, adapter_name) for each in sources[is_own_base:]
-    ]
-    if is_own_base:
-        origin = bases.given(base, first) if base is not None else None
-        opened = open_base_model(first, guard, origin=origin, adapter_name=adapter_name)
+    if first.kind in ("model", "weights") and embedded.has_lora(first):  # it is its own base
+        adapters = [adapter_repair.usable_source(each, read) for each in sources[1:]]
+        origin = bases.given(read.base, first) if read.base is not None else None
+        opened = open_base_model(first, read, origin=origin)
     else:
-        opened = open_base_model(bases.required(base, first), guard)
-    return opened, opened.stages(adapters, guard, adapter_name)
+        adapters = [adapter_repair.usable_source(each, read) for each in sources]
+        opened = open_base_of(first, read)
+    return opened, opened.stages(adapters, read)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from ckpt.checks import integrity
+from ckpt.checks import finding, integrity
 from ckpt.errors import CkptError, plain_errors
 from ckpt.formats import filenames
-from ckpt.store import atomic, locate, retention
+from ckpt.formats.paths import PathLike
+from ckpt.formats.source import Source
+from ckpt.store import atomic, locate, ownership, retention
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 from ckpt.store.runs import Run
 
 
@@ -39,65 +42,78 @@ def prune(
     """
     if keep is not None and keep < 1:
         raise ValueError("keep must be at least 1")
-    found = locate.run_folder(path, "prune")
-    run = Run.at(found)
-    if run is None or not retention.own_checkpoints(run):
-        message = (
-            f"{found} has no checkpoint that ckpt train wrote, and no others are ever deleted."
-        )
-        raise CkptError("wrong-kind", message, "Give the folder of a run of `ckpt train`.")
-    with contextlib.nullcontext() if dry_run else retention.locked(found):
-        run = Run.at(found) or run  # as it is now that no trainer can change it
+    folder = locate.run_folder(path, "prune")
+    _open(folder)  # before the lock, which would leave a file in a stranger's folder
+    with contextlib.ExitStack() as stack:
+        leftover_notes = [] if dry_run else stack.enter_context(retention.locked(folder))
+        run = _open(folder)  # as it is now that no trainer can change it
         ours = retention.own_checkpoints(run)
         # Whatever stands in for the deleted ones has to be sound.
-        while ours and integrity.damage(ours[-1]):
+        while ours and finding.first_error(integrity.check(ours[-1])):
             ours.pop()
-        removed = retention.surplus(ours, keep) if keep else []
-        stripped = [
-            each
-            for each in ours
-            if strip_state
-            and each not in removed
-            and _state_bytes(each)
-            and retention.is_untouched(each)
-            if each is not ours[-1] or (each.training and each.training.is_finished)
+        removed = retention.deletable(run, retention.surplus(ours, keep) if keep else [])
+        with_state = [
+            each for each in _without_use_for_state(ours) if each not in removed.checkpoints
         ]
-        freed = sum(
-            r.size for each in removed if each.manifest for r in each.manifest.files.values()
-        )
-        freed += sum(map(_state_bytes, stripped))
-        for each in () if dry_run else removed:
-            atomic.discard(each.folder)
-        for each in () if dry_run else stripped:
-            _strip(each)
-    others = [
-        s.checkpoint
-        for s in run.saves
-        if s.checkpoint not in ours
-        or not (s.checkpoint in removed or retention.is_untouched(s.checkpoint))
+        stripped = retention.deletable(run, with_state if strip_state else [], filenames.STATE)
+        freed = sum(_size_bytes(each, lambda _: True) for each in removed.checkpoints)
+        freed += sum(_size_bytes(each, filenames.is_our_state) for each in stripped.checkpoints)
+        if not dry_run:
+            _carry_out(folder, removed.checkpoints, stripped.checkpoints)
+    notes = [*run.notes, *leftover_notes, *removed.notes, *stripped.notes]
+    notes += [
+        f"Left {save.checkpoint.name} alone: it is damaged, or not as this run wrote it."
+        for save in run.saves
+        if save.checkpoint not in ours
     ]
     return PruneResult(
-        path=str(found),
+        path=str(folder),
         dry_run=dry_run,
-        removed=tuple(each.name for each in removed),
-        stripped=tuple(each.name for each in stripped),
-        kept=tuple(save.checkpoint.name for save in run.saves if save.checkpoint not in removed),
+        removed=tuple(each.name for each in removed.checkpoints),
+        stripped=tuple(each.name for each in stripped.checkpoints),
+        kept=tuple(s.checkpoint.name for s in run.saves if s.checkpoint not in removed.checkpoints),
         freed_bytes=freed,
-        notes=tuple(
-            f"Left {each.name} alone: it is damaged, or not as this run wrote it."
-            for each in others
-            if each not in stripped
-        ),
+        notes=tuple(dict.fromkeys(notes)),
     )
 
 
-def _state_bytes(checkpoint: Checkpoint) -> int:
+def _open(folder: Path) -> Run:
+    run = Run.at(folder)
+    if run is None or not retention.own_checkpoints(run):
+        message = (
+            f"{folder} has no checkpoint that ckpt train provably wrote there, and no others are "
+            "ever deleted."
+        )
+        raise CkptError("wrong-kind", message, "Give the folder of one run of `ckpt train`.")
+    return run
+
+
+def _without_use_for_state(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    return [
+        each
+        for each in checkpoints
+        if _size_bytes(each, filenames.is_our_state)
+        if each is not checkpoints[-1] or (each.training and each.training.is_finished)
+    ]
+
+
+def _carry_out(folder: Path, removed: list[Checkpoint], stripped: list[Checkpoint]) -> None:
+    try:
+        for each in removed:
+            ownership.discard(each.folder)
+    except OSError as error:
+        raise atomic.write_failure(folder, error) from error
+    for each in stripped:
+        _strip(each)
+
+
+def _size_bytes(checkpoint: Checkpoint, counts: Callable[[str], bool]) -> int:
     files = checkpoint.manifest.files if checkpoint.manifest else {}
-    return sum(record.size for name, record in files.items() if filenames.is_our_state(name))
+    return sum(record.size for name, record in files.items() if counts(name))
 
 
 def _strip(checkpoint: Checkpoint) -> None:
-    """A new folder takes its place, so that a kill leaves one or the other whole."""
+    """Replace it with a copy that has no state, so that a kill leaves one or the other whole."""
     assert checkpoint.manifest is not None
     kept = {
         n: record
@@ -106,7 +122,8 @@ def _strip(checkpoint: Checkpoint) -> None:
     }
     size_bytes = sum(record.size for record in kept.values())
     with atomic.staged(checkpoint.folder, size_bytes=size_bytes, force=True) as staging:
-        for name in (name for name in kept if (checkpoint.folder / name).exists()):
-            staging.put(name, checkpoint.folder / name)
+        for name in kept:
+            if (checkpoint.folder / name).exists():
+                staging.put(name, Source.at(checkpoint.folder / name))
         staging.files.update(kept)  # the old hashes, so that damage is not made to look sound
         staging.commit(checkpoint.manifest)

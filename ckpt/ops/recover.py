@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -11,14 +10,14 @@ from ckpt import wording
 from ckpt.adapters import embedded
 from ckpt.checks.finding import Finding
 from ckpt.checks.guard import Guard
-from ckpt.engine import executor
 from ckpt.engine.executor import Progress
-from ckpt.engine.plan import DEFAULT_SHARD_BYTES
-from ckpt.errors import CkptError, plain_errors
-from ckpt.ops import destination
+from ckpt.errors import CkptError
+from ckpt.formats.paths import PathLike
+from ckpt.ops.live import watching_inputs
+from ckpt.ops.output import choose, writing
 from ckpt.planning import model_files, recovery
+from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype
 from ckpt.store import locate
-from ckpt.store.locate import PathLike
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class RecoverResult:
     findings: tuple[Finding, ...]  # what is still worth a warning
 
 
-@plain_errors()
+@watching_inputs
 def recover(
     path: PathLike | None = None,
     *,
@@ -57,20 +56,20 @@ def recover(
     """
     if kind not in (None, "model", "adapter"):
         raise ValueError(f"kind must be 'model' or 'adapter', not {kind!r}")
-    check_alpha(alpha)
-    guard, new_dtype = Guard(allow), destination.parse_dtype(dtype)
+    guard = Guard(allow)
+    read = ReadOptions(guard, base, adapter_name, alpha, widens_targets=True)
+    options = OutputOptions(output, force, parse_dtype(dtype), progress=progress)
     source = locate.checkpoint(path, "recover", adapter=adapter_name)
     kind = kind or ("adapter" if source.kind == "adapter" else "model")
     if source.is_sharded and source.kind != "adapter" and not embedded.has_lora(source):
         message = f"{source.name} holds a model's shards, which need joining and no repair."
         raise CkptError("wrong-kind", message, wording.command("consolidate", source.name))
     earlier = locate.checkpoint(previous, "recover") if previous is not None else None
-    made, inputs = recovery.plan(
-        source, kind, base, alpha, earlier, adapter_name, new_dtype, DEFAULT_SHARD_BYTES, guard
-    )
-    target = destination.choose(output, source, "recovered", inputs, force)
+    made, start = recovery.plan(source, kind, read, options, earlier)
+    target = choose(options, "recovered", [source, start, earlier])
     if not dry_run:
-        measures = executor.write(made, target, force=force, progress=progress)
+        with writing(made, target, guard, options) as written:
+            measures = written.measures
         stored = max(made.recipes, key=lambda recipe: recipe.size_bytes).dtype
         guard.raise_if_blocking(model_files.rounding_findings(measures, stored))
     report = guard.report
@@ -86,8 +85,3 @@ def recover(
         assumed=tuple(report.assumed),
         findings=tuple(guard.warnings),
     )
-
-
-def check_alpha(alpha: float | None) -> None:
-    if alpha is not None and not (math.isfinite(alpha) and alpha > 0):
-        raise ValueError(f"alpha must be a positive number, not {alpha!r}")

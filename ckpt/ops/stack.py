@@ -11,16 +11,17 @@ from ckpt.checks import stages
 from ckpt.checks.finding import Finding
 from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
-from ckpt.engine import executor
-from ckpt.errors import CkptError, plain_errors
+from ckpt.errors import CkptError
+from ckpt.formats import paths
+from ckpt.formats.paths import PathLike
 from ckpt.formats.tensor import main_dtype
 from ckpt.model.draft import Draft
-from ckpt.ops import destination
+from ckpt.ops.live import watching_inputs
+from ckpt.ops.output import choose, writing
 from ckpt.planning import adapter_files, adapter_repair, base_model, bases
-from ckpt.planning.apply import apply
-from ckpt.store import locate
+from ckpt.planning.apply import apply_stages, check_stages
+from ckpt.planning.options import OutputOptions, ReadOptions
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 from ckpt.store.manifest import Lineage, Root, Stage
 
 
@@ -38,7 +39,7 @@ class StackResult:
     findings: tuple[Finding, ...]
 
 
-@plain_errors()
+@watching_inputs
 def stack(
     *adapters: PathLike,
     base: PathLike | None = None,
@@ -56,22 +57,16 @@ def stack(
     if not adapters or (rank is not None and rank < 1):
         raise ValueError("stack needs one adapter or more, and a rank of at least 1")
     guard = Guard(allow)
-    sources = [
-        locate.checkpoint(s, "stack", adapter=adapter_name, prefer_adapter=True) for s in adapters
-    ]
-    sources = [adapter_repair.usable_source(source, guard, adapter_name) for source in sources]
+    read, options = ReadOptions(guard, base, adapter_name), OutputOptions(output, force)
+    sources = adapter_repair.open_adapters(adapters, "stack", read)
+    sources = [adapter_repair.usable_source(source, read) for source in sources]
     start = bases.if_at_hand(base, sources[0])
-    target = destination.choose(
-        output, sources[-1], "stacked", [*sources, *filter(None, [start])], force
-    )
+    target = choose(options, "stacked", [*reversed(sources), start])
     draft = base_model.draft_for_checks(start)
-    loaded = adapter_repair.read_stages(sources, draft, guard, adapter_name)
+    loaded = adapter_repair.read_stages(sources, draft, read)
     held = stages.lineage_of(start) if start else None
     loaded = adapter_repair.complete_stages(loaded, start, held, guard)
-    in_turn = draft.copy() if draft else None
-    for each in loaded:
-        if in_turn:
-            apply(in_turn, each.adapter)
+    in_turn = check_stages(draft, [each.adapter for each in loaded], guard)
 
     stacked = stacking.stack([each.adapter for each in loaded], rank)
     name = start.lasting_name if start and base is not None else bases.recorded_name(sources[0])
@@ -81,15 +76,15 @@ def stack(
     for each in loaded:  # a later stage's tokenizer holds the earlier changes too
         plan.other_files = adapter_files.companions_of(each.checkpoint.home, plan.other_files)
     if not dry_run:
-        with executor.writing(plan, target, force=force) as files:
+        with writing(plan, target, guard, options) as files:
             written = lora_adapter.read(
                 replace(Checkpoint.at(files.staging.path), name=str(target))
             )
             if draft and in_turn:
-                _check_outline(draft, in_turn, written)
+                _check_outline(draft, in_turn.draft, written)
             members = tuple(each.stage for each in loaded)
             lineage = loaded[0].ancestry or Lineage(Root(name))
-            stage = Stage(written.id, str(target.resolve()), members=members)
+            stage = Stage(written.id, str(paths.real(target)), members=members)
             plan.manifest = replace(plan.manifest, lineage=lineage.then(stage))
     chosen = [note for source in sources for note in source.notes]
     return StackResult(
@@ -107,7 +102,7 @@ def stack(
 
 
 def _check_outline(draft: Draft, in_turn: Draft, written: lora_adapter.Adapter) -> None:
-    apply(draft, written)
+    draft = apply_stages(draft, [written]).draft
     if any(in_turn.shapes().get(name, shape) != shape for name, shape in draft.shapes().items()):
         message = "On the base, the stack would give other shapes than the stages do in turn."
         raise CkptError(

@@ -9,25 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckpt import wording
-from ckpt.checks import contents, finding, headers, loading, resuming, runs, sharding, tokens
-from ckpt.checks.finding import Finding
-from ckpt.checks.subject import Check, Subject
-from ckpt.errors import CkptError, plain_errors
+from ckpt.checks import adapters, finding, resuming, runs, suites
+from ckpt.checks.catalog import CODES, DAMAGE
+from ckpt.checks.finding import Finding, has_policy
+from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
+from ckpt.formats.paths import PathLike
+from ckpt.ops.live import watching_inputs
 from ckpt.planning import bases, pairing
-from ckpt.store import locate, trainers
+from ckpt.store import locate, trainers, watch
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike, Several
+from ckpt.store.locate import Several
 from ckpt.store.runs import Run
-
-# Damage that an earlier checkpoint of the run may be free of.
-_DAMAGE = (
-    "file-empty",
-    "file-truncated",
-    "file-corrupt",
-    "tensor-nonfinite",
-    "shard-missing",
-    "zero-inconsistent",
-)
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,7 @@ class Validation:
     quick: bool = False
     base: str | None = None  # the base that an adapter was checked against
     resume: Resumability | None = None
+    notes: tuple[str, ...] = ()  # on what was left out
 
     @property
     def ok(self) -> bool:
@@ -54,7 +48,7 @@ class Validation:
         return all(each.severity != "error" for each in self.findings)
 
 
-@plain_errors()
+@watching_inputs
 def validate(
     path: PathLike | None = None,
     *,
@@ -90,94 +84,72 @@ class _Examiner:
 
     def _checkpoint(self, checkpoint: Checkpoint) -> Validation:
         subject = Subject(checkpoint, self.adapter_name)
-        findings, resume = self._own_findings(subject), None
+        findings, resume = self._own_findings(checkpoint), None
         if checkpoint.weights and resuming.is_training_checkpoint(checkpoint):
             findings += finding.run([resuming.missing_state], subject)
             resume = _resumability(checkpoint, findings)
         findings += finding.run([_log_findings], subject)
-        if any(each.code in _DAMAGE for each in findings) and checkpoint.home.name.startswith(
-            "checkpoint-"
-        ):
-            run = Run.at(checkpoint.home.parent, self.adapter_name)
-            others = [s.checkpoint for s in run.saves if s.is_whole] if run else []
-            sound = (c for c in reversed(others) if c.home != checkpoint.home and self._is_sound(c))
-            findings = _pointing_to(next(sound, None), findings)
+        if any(has_policy(each, DAMAGE) for each in findings) and watch.rotates(checkpoint.home):
+            findings = _pointing_to(self._sound_sibling(checkpoint), findings)
         base, findings = self._with_base(subject, findings)
-        return Validation(
-            checkpoint.name,
-            checkpoint.kind,
-            finding.worst_first(findings),
-            self.quick,
-            base,
-            resume,
-        )
+        ordered = finding.worst_first(findings)
+        return Validation(checkpoint.name, checkpoint.kind, ordered, self.quick, base, resume)
 
     def _run(self, run: Run) -> Validation:
-        saved = [save.checkpoint for save in run.saves if not save.lacks]
-        own = {
-            c: self._own_findings(Subject(c, self.adapter_name)) for c in (*saved, run.final) if c
-        }
-        sound = next((c for c in reversed(saved) if not _stops_resume(own[c])), None)
+        picked, saved = run.pick(), [save.checkpoint for save in run.saves if not save.lacks]
+        own = {each: self._own_findings(each) for each in (*saved, run.final) if each}
+        gone = [each for each in saved if own[each] and watch.is_in_flux(each.home)]
+        own = {each: found for each, found in own.items() if each not in gone}
+        resumable = (c for c in reversed(saved) if c in own and not resuming.stops_resume(own[c]))
+        sound = next(resumable, None)
         checks = [runs.incomplete_saves, *([] if self.quick else [runs.unchanged_saves])]
         findings = finding.run(checks, run) + _pointing_to(sound, _grouped(own))
         if run.history:
             findings += runs.log_findings(run.history, run.folder)
-        state = finding.run([resuming.missing_state], Subject(sound)) if sound else []
-        base, findings = self._with_base(Subject(run.pick(), self.adapter_name), findings)
-        resume = (
-            _resumability(sound, state)
-            if sound
-            else Resumability("not-at-all", None, (), None, None)
-        )
-        return Validation(
-            str(run.folder), "run", finding.worst_first(findings + state), self.quick, base, resume
-        )
+        base, findings = self._with_base(Subject(picked, self.adapter_name), findings)
+        resume = Resumability("not-at-all", None, (), None, None)
+        if sound:
+            watch.add(sound.home)
+            state = finding.run([resuming.missing_state], Subject(sound))
+            findings, resume = findings + state, _resumability(sound, state)
+        notes = [*watch.current().notes, *run.notes]
+        notes += [f"The run went on, and deleted {each.home} meanwhile." for each in gone]
+        ordered = finding.worst_first(findings)
+        return Validation(str(run.folder), "run", ordered, self.quick, base, resume, tuple(notes))
 
-    def _is_sound(self, checkpoint: Checkpoint) -> bool:
-        return not _stops_resume(self._own_findings(Subject(checkpoint, self.adapter_name)))
+    def _sound_sibling(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        run = Run.at(checkpoint.home.parent, self.adapter_name)
+        others = [s.checkpoint for s in run.saves if s.is_whole] if run else []
+        for each in reversed(others):
+            if each.home != checkpoint.home and not resuming.stops_resume(self._own_findings(each)):
+                return each
+        return None
 
-    def _own_findings(self, subject: Subject) -> list[Finding]:
-        findings = headers.check(subject)
-        checks: list[Check] = [
-            tokens.vocabulary_present,
-            tokens.tokens_have_rows,
-            tokens.generation_stops,
-        ]
-        checks += [resuming.state_readable, sharding.state_readable]
-        if not self.quick and subject.is_readable:
-            damage = finding.run([contents.weight_bytes, contents.zero_body], subject)
-            findings += damage
-            checks.append(resuming.state_bytes)
-            if subject.checkpoint.kind == "adapter":
-                checks += [] if damage else [contents.untrained, contents.partial_rows]
-            elif not subject.checkpoint.is_sharded and all(
-                each.severity != "error" for each in findings
-            ):
-                checks += [loading.fits_its_class, loading.tied_weights_equal]
-        found = list(dict.fromkeys(findings + finding.run(checks, subject)))
-        return sharding.pointing_to_shards(subject.checkpoint, found)
+    def _own_findings(self, checkpoint: Checkpoint) -> list[Finding]:
+        return suites.for_validate(Subject(checkpoint, self.adapter_name), quick=self.quick)
 
     def _with_base(
         self, subject: Subject, findings: list[Finding]
     ) -> tuple[str | None, list[Finding]]:
+        """Add what an adapter's base shows, or what names alone show where that cannot be read."""
         if self.base is not None:
             findings = [each for each in findings if each.code != "base-unresolved"]
         if subject.checkpoint.kind != "adapter" or not subject.is_readable:
             return None, findings
         try:
             base = self.base or bases.named_by(subject.checkpoint, download=False)
-            if base is None or not base.tensors:
-                return None, findings
-        except CkptError as error:
-            # A base that was not asked about is not what is being validated.
-            return None, findings + [finding.from_error(error)] * (self.base is not None)
-        paired = finding.run(
-            [functools.partial(pairing.check, base=base, with_values=not self.quick)], subject
-        )
-        # With the base at hand, the check for holes is exact.
-        kept = [f for f in findings if f.code != "tensor-missing" or subject.name not in f.message]
-        known = {each.code for each in kept}
-        return base.name, kept + [each for each in paired if each.code not in known]
+            base = base if base and base.tensors else None
+        except (CkptError, OSError) as error:
+            base = None
+            if self.base is not None:  # one that was not asked about is not what is validated
+                findings = [*findings, finding.from_error(error)]
+        if base is None:
+            return None, findings + finding.run([adapters.layers_by_name], subject)
+        check = functools.partial(pairing.check, base=base, with_values=not self.quick)
+        known = {each.code for each in findings}
+        return base.name, findings + [
+            f for f in finding.run([check], subject) if f.code not in known
+        ]
 
 
 def _log_findings(subject: Subject) -> Iterable[Finding]:
@@ -185,29 +157,24 @@ def _log_findings(subject: Subject) -> Iterable[Finding]:
     return runs.log_findings(history, subject.checkpoint.home) if history else ()
 
 
-def _stops_resume(findings: list[Finding]) -> bool:
-    return any(f.severity == "error" and f.code not in resuming.RESUMABLE_DESPITE for f in findings)
-
-
 def _resumability(checkpoint: Checkpoint, findings: list[Finding]) -> Resumability:
     trainer = trainers.identify(checkpoint)
     name = trainer.name if trainer else None
-    if _stops_resume(findings):
+    if resuming.stops_resume(findings):
         return Resumability("not-at-all", None, (), name, None)
-    codes = {each.code for each in findings} & resuming.LOSSES.keys()
+    codes = {each.code for each in findings if CODES[each.code].loses}
     verdict: Literal["exactly", "approximately", "weights-only"] = (
         "approximately" if codes else "exactly"
     )
     if "resume-weights-only" in codes:
         verdict = "weights-only"
-    if codes - {
-        "resume-rng"
-    }:  # Trainer loads the optimizer and the scheduler together or not at all
+    # Trainer loads the optimizer and the scheduler together or not at all.
+    if codes - {"resume-rng"}:
         codes |= {"resume-weights-only", "resume-scheduler"}
     command = trainer.resume_command(checkpoint.home) if trainer else None
     if trainer is trainers.OURS and codes:  # whose schedule follows from the manifest
         codes, command = {"resume-weights-only", "resume-rng"}, f"{command} --weights-only"
-    lost = tuple(loss for code, loss in resuming.LOSSES.items() if code in codes)
+    lost = tuple(code.loses for name, code in CODES.items() if name in codes)
     return Resumability(verdict, str(checkpoint.home), lost, name, command)
 
 
@@ -229,4 +196,4 @@ def _grouped(by_checkpoint: dict[Checkpoint, list[Finding]]) -> list[Finding]:
 
 def _pointing_to(sound: Checkpoint | None, findings: list[Finding]) -> list[Finding]:
     pointer = f" The run's newest sound checkpoint is {sound.home}." if sound else ""
-    return [replace(f, fix=f.fix + pointer) if f.code in _DAMAGE else f for f in findings]
+    return [replace(f, fix=f.fix + pointer) if has_policy(f, DAMAGE) else f for f in findings]

@@ -18,7 +18,7 @@ from ckpt.engine import executor
 from ckpt.errors import CkptError
 from ckpt.formats.dtypes import DType
 from ckpt.formats.tensor import main_dtype
-from ckpt.model import architecture, modelconfig
+from ckpt.model import architecture, libraries, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.planning import adapter_files
 from ckpt.planning.base_model import BaseModel
@@ -81,8 +81,8 @@ class Verifier:
         import torch
 
         with (
-            architecture.quiet(),
-            architecture.hub_kernels(allowed=False),
+            libraries.quiet(),
+            libraries.hub_kernels(allowed=False),
             torch.no_grad(),
             torch.random.fork_rng([]),
             _as_unavailable(),

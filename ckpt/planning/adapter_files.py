@@ -12,6 +12,7 @@ from ckpt.formats import filenames, jsonfile
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.keys import Key, Role
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
 from ckpt.model import tokenizer
 from ckpt.model.tokenizer import Tokenizer
@@ -42,7 +43,16 @@ def tensors_of(adapter: Adapter) -> dict[str, LazyTensor]:
 
 def config_of(adapter: Adapter) -> Json:
     config = {key: value for key, value in adapter.config.raw.items() if key not in _SWIFT_KEYS}
+    if adapter.untargeted:  # PEFT must load every tensor that we write
+        config |= exact_targets(adapter)
     return {**config, "peft_type": "LORA"}
+
+
+def exact_targets(adapter: Adapter) -> Json:
+    """The settings that make PEFT adapt the modules that have tensors, and no others."""
+    narrowing = ("exclude_modules", "layers_to_transform", "layers_pattern")
+    cleared = {key: None for key in narrowing if key in adapter.config.raw}
+    return {"target_modules": sorted(adapter.targeted_modules), **cleared}
 
 
 def plan_copy(
@@ -68,7 +78,9 @@ def plan_files(
     return plan
 
 
-def companions_of(home: Path, earlier: Mapping[str, bytes | Path] = {}) -> dict[str, bytes | Path]:
+def companions_of(
+    home: Path, earlier: Mapping[str, bytes | Source] = {}
+) -> dict[str, bytes | Source]:
     """The tokenizer and generation settings that were saved with an adapter, over earlier ones."""
     saved = Tokenizer(home)
     own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
@@ -77,5 +89,5 @@ def companions_of(home: Path, earlier: Mapping[str, bytes | Path] = {}) -> dict[
     templates = home.glob("additional_chat_templates/*.jinja")
     for path in (*named, *templates, *saved.vocabulary_files(), *home.glob("tokenization_*.py")):
         if path.is_file():
-            files[path.relative_to(home).as_posix()] = path
+            files[path.relative_to(home).as_posix()] = Source.at(path)
     return files

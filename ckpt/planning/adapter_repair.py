@@ -10,52 +10,55 @@ from ckpt import wording
 from ckpt.adapters import adapter, inferred, matching
 from ckpt.adapters.adapter import Adapter, Entry
 from ckpt.adapters.config import LoraConfig
-from ckpt.checks import models, stages
-from ckpt.checks.guard import Guard
-from ckpt.checks.report import Report
+from ckpt.checks import continuation, models, stages
+from ckpt.checks.adapters import untargeted
+from ckpt.checks.guard import Guard, Report
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, keys, values, weights
-from ckpt.formats.keys import Role
+from ckpt.formats.keys import FACTORS, FIRST_FACTORS, Role, has_lora_inside
+from ckpt.formats.paths import PathLike
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.model import parameter_map
 from ckpt.model.draft import Draft
-from ckpt.planning.apply import apply
-from ckpt.store import fingerprint
-from ckpt.store.checkpoint import Checkpoint, holds_lora_inside
+from ckpt.planning.adapter_files import exact_targets
+from ckpt.planning.apply import apply_stages
+from ckpt.planning.options import ReadOptions
+from ckpt.store import fingerprint, locate
+from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage
 
-# These are mended here, or raised with a better reason if they cannot be.
-_MENDED = ("adapter-config-missing", "adapter-config-mismatch", "tensor-flattened")
-_FACTORS = (Role.A, Role.EMBEDDING_A, Role.B, Role.EMBEDDING_B)
+
+def open_adapters(
+    specs: Sequence[PathLike | None], verb: str, read: ReadOptions
+) -> list[Checkpoint]:
+    name = read.adapter_name
+    return [locate.checkpoint(spec, verb, adapter=name, prefer_adapter=True) for spec in specs]
 
 
-def usable_source(source: Checkpoint, guard: Guard, name: str | None) -> Checkpoint:
+def usable_source(source: Checkpoint, read: ReadOptions) -> Checkpoint:
     """Stop at what no repair can mend. Returns the checkpoint whose weights to read."""
     if source.kind == "adapter":
-        source = _with_usable_weights(source, guard.report)
-    guard.check_adapter(source, name, also_handled=_MENDED)
+        source = _with_usable_weights(source, read.guard.report)
+    read.guard.check_adapter(source, read.adapter_name)
     return source
 
 
 def read_stages(
-    sources: Sequence[Checkpoint],
-    base: Draft | None,
-    guard: Guard,
-    name: str | None,
-    alpha: float | None = None,
+    sources: Sequence[Checkpoint], base: Draft | None, read: ReadOptions
 ) -> list[LoadedAdapter]:
-    """Admitted adapters, repaired and with their side files."""
+    """Usable adapters, repaired and with their side files."""
     loaded: list[LoadedAdapter] = []
+    changed, base_names = read.guard.report.changed, base.recipes if base else ()
     for source in sources:
         # Only the first was trained on the base as it is.
-        repaired = repair(source, None if loaded else base, alpha, name, guard.report)
-        if "side-weights" not in guard.allow:
-            repaired = adapter.with_side_files(repaired, source, name, base.recipes if base else ())
-        elif files := source.side_files():
-            guard.report.changed.append(f"Left out, as allowed: {wording.some(files)}.")
+        repaired = repair(source, None if loaded else base, read)
+        if "side-weights" not in read.guard.allow:
+            repaired = adapter.with_side_files(repaired, source, read.adapter_name, base_names)
+        elif files := adapter.side_files(source):
+            changed.append(f"Left out, as allowed: {wording.some(files)}.")
         if taken := dict.fromkeys(saved.side_file for saved in repaired.saved if saved.side_file):
-            guard.report.changed.append(f"Also took the weights in {wording.some(taken)}.")
+            changed.append(f"Also took the weights in {wording.some(taken)}.")
         loaded.append(LoadedAdapter(source, repaired))
     return loaded
 
@@ -65,18 +68,19 @@ def complete_stages(
 ) -> list[LoadedAdapter]:
     """With the earlier stages that the base lacks, once they are known to belong on it."""
     complete = stages.with_ancestors(loaded, held)
-    for each in (each for each in complete if each not in loaded):
-        guard.report.changed.append(
-            f"The earlier stage {each.stage.name} comes first, from its copy in "
-            f"{each.checkpoint.name}."
-        )
+    guard.report.changed += [
+        f"The earlier stage {each.stage.name} comes first, from its copy in {each.checkpoint.name}."
+        for each in complete
+        if each not in loaded
+    ]
     if complete:
         guard.raise_if_blocking(stages.check(complete, base, held))
+        guard.raise_if_blocking(continuation.check(complete))
     return complete
 
 
 def _with_usable_weights(source: Checkpoint, report: Report) -> Checkpoint:
-    """An empty, hollow or flat adapter file may lie beside the whole state dict, or its shards."""
+    """Where the adapter file lacks its values, take the state dict or the shards beside it."""
     if source.is_sharded or _has_values(source):
         return source
     file = weights.standard(source.folder, weights.MODEL_FILES)
@@ -98,7 +102,7 @@ def _has_values(checkpoint: Checkpoint) -> bool:
     except CkptError as error:
         return error.code != "file-empty"  # other damage is reported as what it is
     parsed = keys.parse(tensors)
-    factors = [tensors[name] for name, key in parsed.items() if key.role in _FACTORS]
+    factors = [tensors[name] for name, key in parsed.items() if key.role in FACTORS]
     is_other_method = (
         bool(tensors)
         and not factors
@@ -108,10 +112,9 @@ def _has_values(checkpoint: Checkpoint) -> bool:
     return is_whole and (bool(factors) or is_other_method)
 
 
-def repair(
-    source: Checkpoint, base: Draft | None, alpha: float | None, name: str | None, report: Report
-) -> Adapter:
-    found = adapter.entries(source.name, source.tensors, name, base.recipes if base else ())
+def repair(source: Checkpoint, base: Draft | None, read: ReadOptions) -> Adapter:
+    report, alpha, base_names = read.guard.report, read.alpha, base.recipes if base else ()
+    found = adapter.entries(source.name, source.tensors, read.adapter_name, base_names)
     if not found:
         raise adapter.empty(source.name)
     config = adapter.config_of(source) if source.adapter_config is not None else None
@@ -120,11 +123,12 @@ def repair(
     flat = [
         key
         for key, tensor in found
-        if key.role in _FACTORS and len(tensor.shape) == 1 and tensor.elements
+        if key.role in FACTORS and len(tensor.shape) == 1 and tensor.elements
     ]
     if flat and config:
+        config.check_patterns([key.target for key in flat])
         found = [(key, _unflattened(source.name, key, tensor, config)) for key, tensor in found]
-    is_state_dict = holds_lora_inside(source.tensors)
+    is_state_dict = has_lora_inside(source.tensors)
     described = [(key, t) for key, t in found if not (is_state_dict and key.role is Role.WHOLE)]
     repaired = adapter.assemble(
         source.name, _config(source, described, config, alpha, report), found
@@ -134,6 +138,13 @@ def repair(
         repaired = with_exact_targets(repaired)
         report.assumed.append(
             f"{found[0][0].tower} is a part of the base, and not an outer wrapper."
+        )
+    if skipped := repaired.untargeted:
+        if not read.widens_targets:
+            read.guard.raise_if_blocking(untargeted(repaired, (key for key, _ in found)))
+        report.changed.append(
+            f"The config of {source.name} did not target {wording.some(skipped)}, so PEFT would "
+            "skip those tensors. They are kept, with the config's lora_alpha."
         )
     if is_state_dict:
         repaired = without_frozen(repaired, source, base, report)
@@ -146,10 +157,8 @@ def repair(
 
 
 def with_exact_targets(repaired: Adapter) -> Adapter:
-    """Short names that were meant for one tower would also match in another."""
-    if repaired.config.flag("target_parameters"):
-        return repaired
-    return _reconfigured(repaired, target_modules=sorted(layer.module for layer in repaired.layers))
+    """Name each module in full: short names for one tower would also match in another."""
+    return reconfigured(repaired, **exact_targets(repaired))
 
 
 def without_frozen(
@@ -190,7 +199,7 @@ def without_frozen(
     bias = (
         config.raw.get("bias") if config.raw.get("bias") not in (None, "none") else settings["bias"]
     )
-    return _reconfigured(
+    return reconfigured(
         replace(whole, saved=tuple(kept)), modules_to_save=modules or None, bias=bias
     )
 
@@ -332,14 +341,14 @@ def _config(
 
 
 def _unflattened(name: str, key: keys.Key, tensor: LazyTensor, config: LoraConfig) -> LazyTensor:
-    if key.role not in _FACTORS or len(tensor.shape) != 1 or not tensor.elements:
+    if key.role not in FACTORS or len(tensor.shape) != 1 or not tensor.elements:
         return tensor
     rank = config.rank(key.target)
     if tensor.elements % rank:
         raise _only_a_slice(name, f"{key.canonical} has {tensor.elements:,} values, at rank {rank}")
     other = tensor.elements // rank
     return (
-        tensor.reshaped(rank, other) if key.role in _FACTORS[:2] else tensor.reshaped(other, rank)
+        tensor.reshaped(rank, other) if key.role in FIRST_FACTORS else tensor.reshaped(other, rank)
     )
 
 
@@ -353,7 +362,7 @@ def _prove_whole(restored: Adapter, base: Draft | None) -> None:
             wording.command("recover", restored.name, "--base", "BASE"),
         )
     try:
-        apply(base.copy(), restored)
+        apply_stages(base, [restored])
     except CkptError as error:
         if error.code != "base-mismatch":
             raise
@@ -369,6 +378,6 @@ def _only_a_slice(name: str, evidence: str) -> CkptError:
     )
 
 
-def _reconfigured(repaired: Adapter, **changes: object) -> Adapter:
+def reconfigured(repaired: Adapter, **changes: object) -> Adapter:
     config = repaired.config
     return replace(repaired, config=LoraConfig({**config.raw, **changes}, config.source))

@@ -1,29 +1,55 @@
-"""Applying one adapter to a draft. No value is computed here: only the recipes change."""
+"""Applying adapters to a base. No value is computed here: only the recipes change."""
 
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from ckpt.adapters import heads, matching
+from ckpt.adapters import matching
 from ckpt.adapters.adapter import Adapter, FullTensor, TokenRows
 from ckpt.adapters.placement import Placement
+from ckpt.checks.adapters import missing_layers
+from ckpt.checks.finding import Finding
+from ckpt.checks.guard import Guard
 from ckpt.engine.recipes import AssignTokens, Factor, Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import values
-from ckpt.model import modelconfig
+from ckpt.model import heads, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
 from ckpt.model.ties import Ties
 
 
-@dataclass(frozen=True)
+@dataclass
 class Applied:
-    parameters: ParameterMap
-    untied: list[str]
+    draft: Draft
+    parameters: ParameterMap  # as the last adapter found them
+    untied: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
-def apply(draft: Draft, adapter: Adapter) -> Applied:
+def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None = None) -> Applied:
+    """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises."""
+    applied = Applied(base.copy(), ParameterMap(base.shapes()))
+    for adapter in adapters:
+        applied.parameters, untied = _apply(applied.draft, adapter)
+        applied.untied += untied
+        applied.findings += missing_layers(adapter, applied.parameters)
+    if guard:
+        guard.raise_if_blocking(applied.findings)
+    return applied
+
+
+def check_stages(base: Draft | None, adapters: Sequence[Adapter], guard: Guard) -> Applied | None:
+    """The same for an output that is an adapter, where the base may not be at hand."""
+    if base is not None:
+        return apply_stages(base, adapters, guard)
+    guard.raise_if_blocking(each for adapter in adapters for each in missing_layers(adapter))
+    return None
+
+
+def _apply(draft: Draft, adapter: Adapter) -> tuple[ParameterMap, list[str]]:
     """Use every tensor of the adapter, or raise."""
     draft.recipes = {key: recipe.as_stored() for key, recipe in draft.recipes.items()}
     base_config = copy.deepcopy(draft.config)
@@ -36,12 +62,12 @@ def apply(draft: Draft, adapter: Adapter) -> Applied:
         stage.placement.add_layer(layer)
     untied = stage.ties.settle()
 
-    if heads.saved_head(adapter) or draft.recipes.keys() - parameters.shapes.keys():
+    if adapter.head or draft.recipes.keys() - parameters.shapes.keys():
         heads.change_class(draft, parameters)
         heads.add_trunk_prefix(draft, parameters)
     if draft.config != base_config or draft.shapes() != parameters.shapes:
-        heads.check_loadable(draft, adapter, parameters, base_config)
-    return Applied(parameters, untied)
+        heads.check_loadable(draft, adapter.name, parameters, base_config)
+    return parameters, untied
 
 
 class _Stage:
@@ -53,7 +79,7 @@ class _Stage:
         self._vocabulary = modelconfig.vocabulary_size(draft.config)
 
     def replace_saved(self) -> None:
-        head, sizes = set(heads.saved_head(self._adapter)), set()
+        head, sizes = set(self._adapter.head), set()
         for saved, key in self._keys.items():
             if key is None:
                 self.placement.assign(saved.target, self.placement.find(saved.target), saved.tensor)
@@ -70,12 +96,12 @@ class _Stage:
             others = [k for k in self.ties.sharing(key) if shared and k not in self._keys.values()]
             for each in (key, *others):
                 self._replace(each, saved)
-        heads.set_labels(self._draft, self._adapter)
+        heads.set_labels(self._draft, {each.target: each.tensor.shape for each in head})
         if len(sizes) > 1:
             message = f"{self._adapter.name} saves tensors for {sorted(sizes)} tokens at once."
             raise CkptError("vocab-mismatch", message, "Use another checkpoint of the run.")
         if sizes:
-            heads.resize_vocabulary(self._draft, self._adapter, self._parameters, sizes.pop())
+            heads.resize_vocabulary(self._draft, self._adapter.name, self._parameters, sizes.pop())
 
     def assign_tokens(self, tokens: TokenRows) -> None:
         key = self.placement.find(f"{tokens.module}.weight").key
@@ -97,7 +123,7 @@ class _Stage:
                 raise self.placement.mismatch(key, shape, (needed, shape[1]))
             for each in keys:
                 heads.resize(self._draft, each, (needed, shape[1]))
-            heads.resize_vocabulary(self._draft, self._adapter, self._parameters, needed)
+            heads.resize_vocabulary(self._draft, self._adapter.name, self._parameters, needed)
         update = AssignTokens(range(needed), tokens.indices, Factor.of(tokens.rows))
         for each in keys:
             self._draft.recipes[each] = self._draft.recipes[each].then(update, shape[1])

@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import embedded
 from ckpt.adapters.embedded import Embedded
 from ckpt.checks import contents, finding, models, stages
@@ -24,6 +23,8 @@ from ckpt.formats.tensor import Tensors
 from ckpt.model import modelconfig
 from ckpt.model.draft import Draft
 from ckpt.planning import adapter_repair, bases, pairing
+from ckpt.planning.apply import Applied, apply_stages
+from ckpt.planning.options import ReadOptions
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage
@@ -50,23 +51,20 @@ class BaseModel:
         own = stages.lineage_of(self.checkpoint, None if self.is_dequantized else self.tensors)
         return own.then(*(each.stage for each in self.inside))
 
-    def stages(
-        self,
-        sources: Sequence[Checkpoint],
-        guard: Guard,
-        name: str | None,
-        alpha: float | None = None,
-    ) -> list[LoadedAdapter]:
-        """These admitted adapters, and whichever of their ancestors this model lacks."""
-        loaded = adapter_repair.read_stages(sources, self.draft(), guard, name, alpha)
-        return adapter_repair.complete_stages(loaded, self.checkpoint, self.lineage, guard)
+    def stages(self, sources: Sequence[Checkpoint], read: ReadOptions) -> list[LoadedAdapter]:
+        """These usable adapters, and whichever of their ancestors this model lacks."""
+        loaded = adapter_repair.read_stages(sources, self.draft(), read)
+        return adapter_repair.complete_stages(loaded, self.checkpoint, self.lineage, read.guard)
+
+    def with_stages(self, loaded: Sequence[LoadedAdapter], guard: Guard | None = None) -> Applied:
+        return apply_stages(self.draft(), [each.adapter for each in (*self.inside, *loaded)], guard)
 
     def draft(self) -> Draft:
         return Draft.of(self.checkpoint.name, self.config, self.tensors)
 
 
 def draft_for_checks(base: Checkpoint | None) -> Draft | None:
-    """For an operation that only compares with a base, and can do without one like GPTQ's."""
+    """The base for an operation that only compares with it. None if we cannot decode it."""
     if base is None:
         return None
     tensors = embedded.plain_tensors(base)
@@ -78,14 +76,16 @@ def draft_for_checks(base: Checkpoint | None) -> Draft | None:
 
 def open_base_model(
     model: Checkpoint,
-    guard: Guard,
+    read: ReadOptions,
     *,
     origin: Checkpoint | None = None,
-    alpha: float | None = None,
     previous: Checkpoint | None = None,
-    adapter_name: str | None = None,
 ) -> BaseModel:
-    """`origin` is the model that this one was trained from, which may have its remote code."""
+    """Check a model and make it ready to merge into.
+
+    `origin` is the model that it was trained from, which may have its remote code.
+    """
+    guard = read.guard
     guard.check_model(model)
     has_lora = embedded.has_lora(model)
     tensors = model.tensors if has_lora else embedded.plain_tensors(model)
@@ -101,24 +101,23 @@ def open_base_model(
     elif not has_lora:
         opened = BaseModel(model, tensors, model.config)
     else:
-        parts = take_apart(model, guard, alpha, adapter_name)
+        parts = take_apart(model, read)
         opened = BaseModel(
             model, parts.base, _unflagged(model, guard), [LoadedAdapter(model, parts.adapter)]
         )
         guard.report.changed.append("Merged that LoRA, and gave the weights their plain names.")
         if previous is not None:
-            opened.inside.insert(0, _earlier_stage(previous, parts, guard, alpha))
+            opened.inside.insert(0, _earlier_stage(previous, parts, guard, read.alpha))
     if previous is not None and not opened.inside:
         raise _nothing_was_lost(model.name)
     opened.code_folder = find_code(model, origin, guard)
     return opened
 
 
-def take_apart(
-    model: Checkpoint, guard: Guard, alpha: float | None, adapter_name: str | None
-) -> Embedded:
-    parts, report = embedded.split(model, alpha, adapter_name), guard.report
-    guard.raise_if_blocking(finding.run([contents.untrained], Subject(model, adapter_name)))
+def take_apart(model: Checkpoint, read: ReadOptions) -> Embedded:
+    parts, report = embedded.split(model, read.alpha, read.adapter_name), read.guard.report
+    subject = Subject(model, read.adapter_name)
+    read.guard.raise_if_blocking(finding.run([contents.untrained], subject))
     for tower, wraps in parts.wraps.items():
         layers = [layer for layer in parts.adapter.layers if layer.module.startswith(tower)]
         config = parts.adapter.config
@@ -140,7 +139,7 @@ def take_apart(
 
 
 def _unflagged(model: Checkpoint, guard: Guard) -> Json | None:
-    """Left set, these would wrap the merged model again, and then no name would match."""
+    """The config without the flags that would wrap the merged model in LoRA again."""
     config = copy.deepcopy(model.config)
     if config is None:
         return None
@@ -165,7 +164,7 @@ def _earlier_stage(
     rewrapped = tuple(tower for tower, wraps in later.wraps.items() if wraps > 1)
     if previous.kind == "adapter":
         guard.check_adapter(previous)
-        whole, frozen = lora_adapter.read(previous, side_files=False), {}
+        whole, frozen = adapter_repair.repair(previous, None, ReadOptions(guard)), {}
     elif embedded.has_lora(previous):
         guard.check_model(previous)
         try:
@@ -253,3 +252,9 @@ def _named_origin(model: Checkpoint) -> Checkpoint | None:
         except CkptError:
             return None
     return None
+
+
+def open_base_of(adapter: Checkpoint, read: ReadOptions) -> BaseModel:
+    """The base that was given, or else the one that the adapter names."""
+    # The other options speak of the adapter, and not of a LoRA inside its base.
+    return open_base_model(bases.required(read.base, adapter), ReadOptions(read.guard))

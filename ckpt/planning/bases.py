@@ -5,9 +5,10 @@ from __future__ import annotations
 from ckpt import wording
 from ckpt.checks.adapters import unresolved_base
 from ckpt.errors import CkptError
+from ckpt.formats import paths
+from ckpt.formats.paths import PathLike
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 
 
 def recorded_name(checkpoint: Checkpoint) -> str | None:
@@ -62,7 +63,7 @@ def if_at_hand(spec: PathLike | None, source: Checkpoint) -> Checkpoint | None:
     if spec is not None:
         return given(spec, source)
     base = named_by(source, download=False)
-    return base if base and base.folder.resolve() != source.folder.resolve() else None
+    return base if base and paths.real(base.folder) != paths.real(source.folder) else None
 
 
 def given(spec: PathLike, adapter: Checkpoint) -> Checkpoint:

@@ -1,11 +1,11 @@
-"""A foundation and its stages as the files that transformers loads."""
+"""A base model and its stages as the files that transformers loads."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckpt.checks import adapters
+from ckpt.checks import tokens
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
@@ -16,30 +16,19 @@ from ckpt.model import modelconfig
 from ckpt.model.companions import Companions
 from ckpt.model.draft import Draft
 from ckpt.model.tokenizer import Tokenizer
-from ckpt.planning import pairing
-from ckpt.planning.apply import apply
 from ckpt.planning.base_model import BaseModel
+from ckpt.planning.options import OutputOptions
 from ckpt.store import manifest
 
 _LITTLE_SURVIVED = 0.7
 
 
 def plan_model(
-    opened: BaseModel,
-    loaded: Sequence[LoadedAdapter],
-    guard: Guard,
-    dtype: dtypes.DType | None,
-    shard_bytes: int,
+    opened: BaseModel, loaded: Sequence[LoadedAdapter], guard: Guard, output: OutputOptions
 ) -> tuple[Plan, Draft]:
-    base = opened.checkpoint
-    lineage = opened.lineage
-    draft, companions = opened.draft(), Companions(base)
-    for each in opened.inside:
-        apply(draft, each.adapter)
+    base, lineage, dtype = opened.checkpoint, opened.lineage, output.dtype
+    draft, companions = opened.with_stages(loaded, guard).draft, Companions(base)
     for each in loaded:
-        guard.raise_if_blocking(
-            adapters.missing_layers(each.adapter, apply(draft, each.adapter).parameters)
-        )
         companions.take_changes_from(each.checkpoint.home)
     if dtype is not None:
         for name, recipe in draft.recipes.items():
@@ -52,15 +41,16 @@ def plan_model(
         companions.take_code_from(opened.code_folder)
     if companions.tokenizer.folder != base.home:
         rows = modelconfig.vocabulary_size(draft.config)
-        guard.raise_if_blocking(
-            pairing.new_tokens(companions.tokenizer, Tokenizer(base.home), rows)
-        )
+        guard.raise_if_blocking(tokens.new_tokens(companions.tokenizer, Tokenizer(base.home), rows))
+    guard.raise_if_blocking(tokens.not_cached(base, companions.files))
     guard.report.changed += [*draft.notes, *companions.notes]
 
     lineage = lineage.then(*(each.stage for each in loaded))
     plan = Plan(manifest.Manifest("model", lineage, versions=manifest.library_versions(["torch"])))
     plan.other_files.update(companions.files)
-    plan.add_weights("model", draft.recipes, shard_bytes)
+    plan.add_weights(
+        "model", draft.recipes, output.shard_bytes, in_source_order=base.manifest is not None
+    )
     return plan, draft
 
 

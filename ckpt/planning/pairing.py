@@ -9,18 +9,19 @@ from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import embedded
 from ckpt.adapters.adapter import Adapter
-from ckpt.checks import adapters, models, stages
+from ckpt.checks import adapters, models, stages, tokens
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.checks.subject import Subject
 from ckpt.formats import quantized
 from ckpt.formats.quantized import Dense
+from ckpt.formats.source import read_text
 from ckpt.formats.tensor import Tensors
 from ckpt.model import architecture, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import CONV1D_NAMES, ParameterMap, plain
 from ckpt.model.tokenizer import Tokenizer
-from ckpt.planning.apply import apply
+from ckpt.planning.apply import apply_stages
 from ckpt.store.checkpoint import Checkpoint
 
 
@@ -65,20 +66,10 @@ def _conv1d_weights(base: Checkpoint, stored: Tensors, dense: Dense) -> list[str
             if stored_as.inputs_first
         }
         return [key for key in unpacked if key in flipped]
-    code = [file.read_bytes() for file in base.folder.glob("*.py")]
-    may_have_some = not code or any(b"Conv1D" in each for each in code)
+    code = [read_text(file) for file in base.folder.glob("*.py")]
+    may_have_some = not code or any("Conv1D" in each for each in code)
     named_so = any(part in CONV1D_NAMES for key in unpacked for part in key.split("."))
     return None if may_have_some and named_so else []
-
-
-def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator[Finding]:
-    if rows and folder.exists and folder.size > max(rows, base.size):
-        yield finding(
-            "vocab-mismatch",
-            f"The tokenizer in {folder.folder} has {folder.size:,} tokens, and base + adapter has "
-            f"embeddings for {rows:,}. Those of the new tokens were not saved.",
-            "Use the resized model that the run started from as the base, if it was saved.",
-        )
 
 
 def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Finding]:
@@ -86,6 +77,7 @@ def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Fin
     dense, refusal = dequantized(base, tensors)
     if refusal:
         yield refusal
+        yield from adapters.layers_by_name(subject)
         return
     if dense:
         tensors = dense.tensors
@@ -96,7 +88,7 @@ def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Fin
             "Nothing, if the adapter was trained on it. Otherwise give the unquantized model.",
         )
     adapter = lora_adapter.read(
-        subject.checkpoint, name=subject.adapter_name, base_names=tensors, side_files=False
+        subject.checkpoint, name=subject.adapter_name, base_names=tensors, with_sides=False
     )
     draft = Draft.of(base.name, base.config, tensors)
     # Finding its ancestors reads values, so a quick check goes by the shapes of this one alone.
@@ -104,11 +96,9 @@ def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Fin
     chain = (
         stages.with_ancestors([LoadedAdapter(subject.checkpoint, adapter)], held) if held else []
     )
-    for earlier in chain[:-1]:
-        apply(draft, earlier.adapter)
-    applied = apply(draft, adapter)
+    applied = apply_stages(draft, [*(earlier.adapter for earlier in chain[:-1]), adapter])
     merge = wording.command("merge", subject.name, "--base", base.name)
-    yield from adapters.missing_layers(adapter, applied.parameters)
+    yield from applied.findings
     if difference := _other_spelling(adapter, applied.parameters):
         yield finding(
             "key-layout",
@@ -123,8 +113,8 @@ def check(subject: Subject, base: Checkpoint, with_values: bool) -> Iterator[Fin
             "PEFT's own merge would put one side's change on both, and give a wrong model.",
             f"This unties them: {merge}",
         )
-    rows = modelconfig.vocabulary_size(draft.config)
-    yield from new_tokens(Tokenizer(subject.checkpoint.home), Tokenizer(base.home), rows)
+    rows = modelconfig.vocabulary_size(applied.draft.config)
+    yield from tokens.new_tokens(Tokenizer(subject.checkpoint.home), Tokenizer(base.home), rows)
     if with_values:
         yield from stages.check(chain, base, held)
 

@@ -26,25 +26,18 @@ from ckpt.model.companions import Companions
 from ckpt.model.draft import Draft
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.planning import base_model, bases, recovery
-from ckpt.planning.apply import apply
+from ckpt.planning.apply import apply_stages
+from ckpt.planning.options import OutputOptions, ReadOptions
 from ckpt.store import manifest
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 
 
 def plan_with_lora(
-    source: Checkpoint,
-    kind: Literal["model", "adapter"],
-    base: PathLike | None,
-    alpha: float | None,
-    adapter_name: str | None,
-    dtype: dtypes.DType | None,
-    shard_bytes: int,
-    guard: Guard,
-) -> tuple[Plan, list[Checkpoint]]:
+    source: Checkpoint, kind: Literal["model", "adapter"], read: ReadOptions, output: OutputOptions
+) -> tuple[Plan, Checkpoint | None]:
     shards = source.shards
     assert shards is not None
-    if source.kind == "adapter" and source.adapter_config is None and alpha is None:
+    if source.kind == "adapter" and source.adapter_config is None and read.alpha is None:
         raise CkptError(
             "alpha-unknown",
             f"{source.name} holds a LoRA, and no adapter_config.json beside the shards records its "
@@ -53,7 +46,7 @@ def plan_with_lora(
             + wording.command("consolidate", source.name, "--alpha", "ALPHA")
             + "\nOr keep the tensors as they are, with --as raw.",
         )
-    if kind == "model" and source.kind == "adapter" and base is None:
+    if kind == "model" and source.kind == "adapter" and read.base is None:
         if source.config is not None and shards.has_frozen:
             source = replace(source, with_frozen=True)
         elif bases.recorded_name(source) is None:
@@ -62,24 +55,21 @@ def plan_with_lora(
             absent = sharding.frozen_absent(source, "the base's weights")
             raise CkptError(absent.code, absent.message, absent.fix)
     if kind == "model" and source.kind != "adapter" and shards.has_masters:
-        dtype = dtype or shards.dtype
-    return recovery.plan(source, kind, base, alpha, None, adapter_name, dtype, shard_bytes, guard)
+        output = replace(output, dtype=output.dtype or shards.dtype)
+    return recovery.plan(source, kind, read, output)
 
 
 def plan(
-    source: Checkpoint,
-    base_spec: PathLike | None,
-    dtype: dtypes.DType | None,
-    shard_bytes: int,
-    guard: Guard,
-) -> tuple[Plan, list[Checkpoint]]:
-    shards = source.shards
+    source: Checkpoint, read: ReadOptions, output: OutputOptions
+) -> tuple[Plan, Checkpoint | None]:
+    """Plan a model without LoRA. Also returns the base that it reads, if any."""
+    shards, guard = source.shards, read.guard
     assert shards is not None
-    base = bases.given(base_spec, source) if base_spec is not None else None
+    base = bases.given(read.base, source) if read.base is not None else None
     described = source if source.config is not None else base
     if described is None or described.config is None:
         raise _no_config(source)
-    lacking_from = functools.partial(_absent, described.config, shards, base)
+    lacking_from = functools.partial(_absent, described.config, shards, base, guard)
     tensors, absent = _unwrapped(embedded.plain_tensors(source), lacking_from, guard)
     if absent is None:
         absent = sharding.zero_size_tensors(shards)
@@ -102,7 +92,7 @@ def plan(
         guard.raise_if_blocking([replace(lacking, severity="error")])
     _check_fit(draft, described.name, shards, guard)
     _drop_tied_head(draft)
-    _set_dtypes(draft, shards, dtype)
+    _set_dtypes(draft, shards, output.dtype)
 
     companions = Companions(described)
     if described is base:
@@ -116,8 +106,8 @@ def plan(
     lineage = source.manifest.lineage if source.manifest else manifest.Lineage()
     made = Plan(manifest.Manifest("model", lineage, versions=manifest.library_versions([])))
     made.other_files.update(companions.files)
-    made.add_weights("model", draft.recipes, shard_bytes)
-    return made, [base] if base else []
+    made.add_weights("model", draft.recipes, output.shard_bytes)
+    return made, base
 
 
 def _no_config(source: Checkpoint, *flags: str) -> CkptError:
@@ -149,28 +139,24 @@ def _unwrapped(
 
 
 def _absent(
-    config: Json, shards: Shards, base: Checkpoint | None, tensors: Tensors
+    config: Json, shards: Shards, base: Checkpoint | None, guard: Guard, tensors: Tensors
 ) -> list[str] | None:
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    if found := fit.of(config, shapes, is_whole=shards.has_frozen):
+    if found := fit.of(config, shapes, guard.report.found.append, is_whole=shards.has_frozen):
         return found.absent
     return None if base is None else [key for key in base.tensors if key not in tensors]
 
 
 def _on_top_of(base: Checkpoint, source: Checkpoint, tensors: Tensors, guard: Guard) -> Draft:
-    opened = base_model.open_base_model(base, guard)
-    draft = opened.draft()
-    for each in opened.inside:
-        apply(draft, each.adapter)
+    draft = base_model.open_base_model(base, ReadOptions(guard)).with_stages([], guard).draft
     if all(name in tensors and tensors[name].shape == r.shape for name, r in draft.recipes.items()):
         draft.recipes = {name: Recipe.copy_of(tensor) for name, tensor in tensors.items()}
         return draft
     saved = tuple(
         FullTensor(name, name, tensor, is_private=False) for name, tensor in tensors.items()
     )
-    stored_parameters = apply(
-        draft, Adapter(source.name, LoraConfig({}, source.name), (), saved)
-    ).parameters
+    applied = apply_stages(draft, [Adapter(source.name, LoraConfig({}, source.name), (), saved)])
+    draft, stored_parameters = applied.draft, applied.parameters
     given = {
         key
         for stored_as in filter(None, map(stored_parameters.find, tensors))
@@ -194,7 +180,9 @@ def _on_top_of(base: Checkpoint, source: Checkpoint, tensors: Tensors, guard: Gu
 
 
 def _check_fit(draft: Draft, configured: str, shards: Shards, guard: Guard) -> None:
-    found = fit.of(draft.config, draft.shapes(), is_whole=True) or fit.Fit()
+    found = (
+        fit.of(draft.config, draft.shapes(), guard.report.found.append, is_whole=True) or fit.Fit()
+    )
     guard.raise_if_blocking(fit.misshapen(configured, found))
     # Old saves also hold buffers that transformers has since dropped.
     weights = {

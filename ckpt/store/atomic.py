@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import glob
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,16 +14,17 @@ from pathlib import Path
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
+from ckpt.formats.checksums import new_hash
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import Extent
-from ckpt.store import disk, manifest
+from ckpt.store import disk, manifest, ownership
 from ckpt.store.manifest import FileRecord, Manifest
+from ckpt.store.scratch import LONGEST_LABEL, Scratch
 
 _WRITEBACK_BYTES = 8 << 20
 _IN_FLIGHT_BYTES = 256 << 20  # how far the writer may run ahead of the disk
 _OPEN_FILES = 8
-_WRITING = ".ckpt-writing-"
-_REPLACED = ".ckpt-replaced-"
 
 
 class FileWriter:
@@ -33,7 +32,7 @@ class FileWriter:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._hash = manifest.new_hash()
+        self._hash = new_hash()
         self._size = self._flushed = self._released = 0
 
     def write(self, data: bytes | memoryview, origin: Extent | None = None) -> None:
@@ -42,10 +41,10 @@ class FileWriter:
         rest, block = memoryview(data), disk.CLONE_BLOCK_BYTES
         head = -self._size % block
         whole = (len(data) - head) // block * block
-        if origin and origin.path and whole > 0 and (origin.offset + head) % block == 0:
+        if origin and origin.source and whole > 0 and (origin.offset + head) % block == 0:
             disk.write(self._descriptor, rest[:head])
-            is_cloned = disk.clone(self._descriptor, origin.path, origin.offset + head, whole)
-            rest = rest[head + whole * is_cloned :]
+            is_cloned = disk.clone(self._descriptor, origin.source, origin.offset + head, whole)
+            rest = rest[head + whole :] if is_cloned else rest[head:]
         disk.write(self._descriptor, rest)
         self._size += len(data)
         if self._size - self._flushed >= _WRITEBACK_BYTES:
@@ -60,12 +59,13 @@ class FileWriter:
 
 
 class Staging:
-    """A hidden folder beside the target, which becomes the target on `commit`."""
+    """A hidden folder whose files become the target's on `commit`."""
 
-    def __init__(self, path: Path, target: Path, force: bool = False) -> None:
-        self.path = path
-        self.target = target
+    def __init__(self, work: Scratch, target: Path, force: bool) -> None:
+        self.path = work.path / "new"
+        self._work, self._target = work, target
         self.files: dict[str, FileRecord] = {}
+        self.notes: list[str] = []  # on leftovers of earlier writes
         self._force = force
         # A sync can take seconds, in which the next file is already being written.
         self._syncer = ThreadPoolExecutor(1, "ckpt-sync")
@@ -86,7 +86,7 @@ class Staging:
         if len(self._syncs) > _OPEN_FILES:
             self._syncs.pop(0).result()
 
-    def can_clone_from(self, source: Path) -> bool:
+    def can_clone_from(self, source: Source) -> bool:
         with tempfile.TemporaryFile(dir=self.path) as probe:
             return disk.clone(probe.fileno(), source, 0, disk.CLONE_BLOCK_BYTES)
 
@@ -98,13 +98,13 @@ class Staging:
     def close(self) -> None:
         self._syncer.shutdown()
 
-    def put(self, name: str, content: bytes | Path) -> None:
+    def put(self, name: str, content: bytes | Source) -> None:
         """Write these bytes, or a copy of this file."""
         with self.create(name) as writer:
             if isinstance(content, bytes):
                 writer.write(content)
                 return
-            with content.open("rb") as source:
+            with content.open() as source:
                 while block := source.read(_WRITEBACK_BYTES):
                     writer.write(block)
 
@@ -125,120 +125,70 @@ class Staging:
         self.sync()
         for folder in sorted({self.path, *folders}, reverse=True):
             disk.sync_folder(folder)
-        check_target(self.target, force=self._force)  # a long write gives others time to get there
-        if not (self.target.exists() and any(self.target.iterdir())):
-            if self.target.exists():  # Windows does not rename onto an empty folder
-                self.target.rmdir()
-            disk.rename(self.path, self.target)
-        elif not disk.exchange(self.path, self.target):
-            self._replace_in_two_steps()
-        disk.sync_folder(self.target.parent)
-
-    def _replace_in_two_steps(self) -> None:
-        aside = self.path.with_name(self.path.name.replace(_WRITING, _REPLACED))
-        disk.rename(self.target, aside)
-        try:
-            disk.rename(self.path, self.target)
-        finally:
-            _settle_replaced(aside, self.target)
+        # A long write gives others time to get there.
+        ownership.check_replaceable(self._target, force=self._force)
+        target = paths.real(self._target)
+        is_beside = self._work.path.parent != target
+        if not target.exists():
+            disk.rename(self.path, target)
+        elif not (is_beside and ownership.contents(target) and disk.exchange(self.path, target)):
+            self._work.replace_contents(ownership.contents(target), self.path)
+        disk.sync_folder(target.parent)
 
 
 @contextlib.contextmanager
 def staged(target: Path, *, size_bytes: int = 0, force: bool = False) -> Iterator[Staging]:
-    """Whatever is not committed by the end of the block is removed."""
-    real = target.resolve()
-    path = real.with_name(f".{real.name}{_WRITING}{secrets.token_hex(4)}")
+    """Write a folder. Whatever is not committed by the end of the block is removed."""
+    real, work = paths.real(target), None
     try:
         disk.make_folder(real.parent)
-        clear_leftovers(real)
-        check_target(target, force=force)
-        _check_space(target, size_bytes)
-        disk.make_folder(path)
-        with (
-            contextlib.closing(disk.Lock(path)),
-            contextlib.closing(Staging(path, real, force)) as staging,
-        ):
+        notes = clear_leftovers(real)
+        ownership.check_replaceable(target, force=force)
+        # A folder that exists stays the folder that it is: it may be a mount point, or private.
+        work = Scratch(real) if real.exists() else Scratch(real.parent, real.name)
+        _check_space(target, work.path, size_bytes)
+        is_swapped = _can_be_swapped(real) and work.move_out()
+        with contextlib.closing(Staging(work, target, force)) as staging:
+            staging.notes = notes
+            disk.make_folder(staging.path)
+            if is_swapped:
+                shutil.copystat(real, staging.path)
             yield staging
     except OSError as error:
         raise write_failure(target, error) from error
     finally:
         with contextlib.suppress(OSError):  # if this fails too, the next write clears it
-            if path.exists():
-                disk.remove(path)
+            if work:
+                work.close()
 
 
-def check_target(target: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    """Raise unless `target` may be written."""
-    real, elsewhere = target.resolve(), "Choose another folder with -o."
-    for source in inputs:
-        if source.resolve().is_relative_to(real):
-            message = f"Writing {target} would replace the input {source}."
-            raise CkptError("output-exists", message, elsewhere)
-    if not real.exists() or (real.is_dir() and not any(real.iterdir())):
-        return
-    ours = manifest.read(real) if real.is_dir() else None
-    if ours is None or ours.foreign:
-        message = f"{target} already exists, and ckpt did not write it, so it is never replaced."
-        raise CkptError("output-exists", message, elsewhere)
-    if not force:
-        fix = "Add --force to replace it, or choose another folder with -o."
-        raise CkptError("output-exists", f"{target} already exists.", fix)
-    if added := added_files(real, ours):
-        message = f"{target} also holds {wording.some(added)}, which --force would delete."
-        raise CkptError(
-            "output-exists", message, "Move that out, or choose another folder with -o."
-        )
+def clear_leftovers(target: Path) -> list[str]:
+    """Tidy up after killed writers of `target`. Returns notes on what it left."""
+    beside = ownership.clear_leftovers(target.parent, target.name)
+    return beside + ownership.clear_leftovers(target, "")
 
 
-def clear_leftovers(target: Path) -> None:
-    """Tidy up after writers of `target` that were killed."""
-    for aside in target.parent.glob(glob.escape(f".{target.name}{_REPLACED}") + "*"):
-        _settle_replaced(aside, target)
-    for path in target.parent.glob(glob.escape(f".{target.name}{_WRITING}") + "*"):
-        with contextlib.closing(disk.Lock(path)) as lock:
-            if lock.held:
-                disk.remove(path)
-
-
-def clear_all_leftovers(folder: Path) -> None:
-    """For whoever holds the lock on the run in `folder`, and so knows that no trainer is alive."""
-    for aside in folder.glob(f".*{_REPLACED}*"):
-        _settle_replaced(aside, folder / aside.name[1:].rpartition(_REPLACED)[0])
-    for path in folder.glob(".*.ckpt-*"):
-        with contextlib.closing(disk.Lock(path)) as lock:
-            if not lock.busy:  # as it is while `ckpt merge` writes into the run folder
-                disk.remove(path)
-
-
-def discard(path: Path) -> None:
-    """Hide it first, so that a kill cannot leave half of a checkpoint under its name."""
-    hidden = path.with_name(f".{path.name}.ckpt-removing-{secrets.token_hex(4)}")
-    disk.rename(path, hidden)
-    disk.sync_folder(path.parent)
-    disk.remove(hidden)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    new = path.with_name(f".{path.name}{_WRITING}{secrets.token_hex(4)}")
-    descriptor = disk.create(new)
-    try:
-        disk.write(descriptor, memoryview(content))
-    finally:
-        _sync_and_close(descriptor)
-    disk.rename(new, path)
+def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
+    with contextlib.closing(Scratch(path.parent, path.name)) as work:
+        disk.write_file(work.path / "new", pieces)
+        disk.rename(work.path / "new", path)
     disk.sync_folder(path.parent)
 
 
-def added_files(folder: Path, recorded: Manifest) -> list[str]:
-    """What somebody else has put into a folder that we wrote."""
-    present = {
-        file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir()
-    }
-    return sorted(present - {filenames.MANIFEST, *recorded.files})
+def _can_be_swapped(folder: Path) -> bool:
+    """Whether a new folder can take the place of an earlier output, which is one atomic step."""
+    if not folder.exists() or not ownership.contents(folder) or folder.samefile(os.curdir):
+        return False
+    is_own = not hasattr(os, "geteuid") or folder.stat().st_uid == os.geteuid()
+    return is_own and len(folder.name) <= LONGEST_LABEL
 
 
 def write_failure(target: Path, error: OSError) -> CkptError:
-    where = f" ({error.filename})" if error.filename and _WRITING not in str(error.filename) else ""
+    where = (
+        f" ({error.filename})"
+        if error.filename and ".ckpt-writing-" not in str(error.filename)
+        else ""
+    )
     message = f"{target} could not be written: {error.strerror or error}{where}. No input changed."
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return CkptError("disk-full", message, "Free some space, or write to another disk.")
@@ -252,15 +202,8 @@ def _sync_and_close(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _settle_replaced(aside: Path, target: Path) -> None:
-    if target.exists():
-        disk.remove(aside)
-    else:
-        disk.rename(aside, target)  # the replacement never arrived, so this is the only copy
-
-
-def _check_space(target: Path, size_bytes: int) -> None:
-    usage = shutil.disk_usage(target.resolve().parent)
+def _check_space(target: Path, folder: Path, size_bytes: int) -> None:
+    usage = shutil.disk_usage(folder)
     if usage.total and usage.free < size_bytes:  # some bucket mounts report zeros
         raise CkptError(
             "disk-full",

@@ -10,8 +10,12 @@ import os
 import shutil
 import struct
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from ckpt.errors import CkptError
+from ckpt.formats.source import Source
 
 # What network and bucket mounts answer to calls that they lack.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EACCES, errno.EPERM, errno.EBADF)
@@ -36,7 +40,18 @@ def write(descriptor: int, data: memoryview) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def clone(descriptor: int, source: Path, offset: int, length: int) -> bool:
+def write_file(path: Path, pieces: Iterable[bytes]) -> None:
+    """Create a file, fill it and sync it."""
+    descriptor = create(path)
+    try:
+        for piece in pieces:
+            write(descriptor, memoryview(piece))
+        sync_file(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def clone(descriptor: int, source: Source, offset: int, length: int) -> bool:
     """Append whole blocks of another file by sharing them, as XFS and Btrfs can. False if not."""
     if sys.platform != "linux":
         return False
@@ -44,11 +59,11 @@ def clone(descriptor: int, source: Path, offset: int, length: int) -> bool:
 
     end = os.lseek(descriptor, 0, os.SEEK_CUR)
     try:
-        with source.open("rb", buffering=0) as file:
+        with source.open() as file:
             fcntl.ioctl(
                 descriptor, _CLONE_RANGE, struct.pack("qQQQ", file.fileno(), offset, length, end)
             )
-    except OSError:
+    except (OSError, CkptError):
         return False  # and writing them instead reports whatever is really wrong
     os.lseek(descriptor, end + length, os.SEEK_SET)
     return True
@@ -109,8 +124,12 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def remove_empty_folder(path: Path) -> None:
+    path.rmdir()
+
+
 class Lock:
-    """A claim on a file or folder that ends when its process does, however that ends."""
+    """A claim on a file that ends when its process does, however that ends."""
 
     def __init__(self, path: Path) -> None:
         self.held = False
@@ -120,7 +139,7 @@ class Lock:
             import fcntl
 
             with contextlib.suppress(OSError):
-                self._descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+                self._descriptor = os.open(path, os.O_RDWR)
                 try:
                     fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     self.held = True

@@ -10,11 +10,11 @@ from pathlib import Path, PureWindowsPath
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, hub, weights
+from ckpt.formats import filenames, hub, paths, weights
+from ckpt.formats.paths import PathLike
+from ckpt.store import watch
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run, is_ours, named_adapters, open_folder
-
-PathLike = str | os.PathLike[str]
 
 _SEARCH_DEPTH = 4  # ms-swift 2 nests a run three deep
 _NEVER_SEARCHED = ("node_modules", "site-packages", "venv", "__pycache__", "wandb")
@@ -33,13 +33,16 @@ def survey(
 ) -> Checkpoint | Run | Several:
     """What is at `spec`: a file, a folder, a Hub id, or None for the current folder."""
     text = "." if spec is None else os.fspath(spec)
-    path = Path(text).expanduser()
+    path = paths.typed(text)
     if path.is_dir():
         return _survey_folder(path, adapter)
     if path.exists():
         if path.suffix == ".json" and not weights.is_index(path):
             return _survey_folder(path.parent, adapter)
-        return Checkpoint(path.parent, path, str(path), path.parent)
+        return _watched(Checkpoint(path.parent, path, str(path), path.parent))
+    if path.is_symlink():
+        message = f"{text} is a link that leads nowhere, or back to itself."
+        raise CkptError("not-found", message, "Check where it points.")
     hub_id = _as_hub_id(text)
     if hub_id is None:
         raise CkptError("not-found", f"{text} does not exist.", "Check the path.")
@@ -58,10 +61,10 @@ def checkpoint(
         if not (prefer_adapter and len(adapters) == 1):
             listed = adapters if prefer_adapter and adapters else picks
             commands = "".join(f"\n  {wording.command(verb, pick.name)}" for pick in listed[:20])
-            message = f"There are {len(listed)} checkpoints below {found.folder.resolve()}."
+            message = f"There are {len(listed)} checkpoints below {paths.real(found.folder)}."
             raise CkptError("ambiguous", message, f"Name one:{commands}")
         found = _noted(adapters[0], f"Using {adapters[0].name}, the only adapter there.")
-    chosen = _one(found)
+    chosen = _watched(_one(found))
     if prefer_adapter and chosen.weights and chosen.weights.name in weights.MODEL_FILES:
         beside = weights.standard(chosen.folder, weights.ADAPTER_FILES)
         return replace(chosen, weights=beside) if beside else chosen
@@ -79,11 +82,13 @@ def sharded(specs: Sequence[PathLike]) -> Checkpoint:
 
 
 def _with_shards(spec: PathLike | None) -> Checkpoint:
-    if spec is not None and Path(spec).is_file():
-        spec = Path(spec).parent  # one rank's file stands for them all
+    if spec is not None and paths.typed(spec).is_file():
+        spec = paths.typed(spec).parent  # one rank's file stands for them all
     found = survey(spec)
     if isinstance(found, Run) and (newest := found.newest_with_shards):
-        return _noted(newest, f"Using {newest.name}, the run's newest checkpoint with shards.")
+        return _noted(
+            _watched(newest), f"Using {newest.name}, the run's newest checkpoint with shards."
+        )
     chosen = checkpoint(spec, "consolidate")
     if not chosen.shard_folders:
         if chosen.weights is None:
@@ -98,7 +103,7 @@ def _with_shards(spec: PathLike | None) -> Checkpoint:
 
 def model_config_folder(spec: str) -> Path:
     """Where a model's config.json is. Its weights are not needed, and not downloaded."""
-    folder = Path(spec).expanduser()
+    folder = paths.typed(spec)
     if not folder.exists() and (hub_id := _as_hub_id(spec)):
         return hub.fetch_config(hub_id)
     if not (folder / filenames.CONFIG).is_file():
@@ -111,7 +116,7 @@ def model_config_folder(spec: str) -> Path:
 
 def run_folder(spec: PathLike | None, verb: str) -> Path:
     """The run at `spec`, or the only one below it. It need not have a checkpoint yet."""
-    folder = Path("." if spec is None else spec).expanduser()
+    folder = paths.typed("." if spec is None else spec)
     if not folder.is_dir():
         raise CkptError("not-found", f"{folder} is not a folder.", "Give the run's output_dir.")
     if is_ours(folder) or Run.at(folder):
@@ -122,13 +127,13 @@ def run_folder(spec: PathLike | None, verb: str) -> Path:
         commands = "".join(f"\n  {wording.command(verb, each)}" for each in found[:20])
         raise CkptError(
             "ambiguous",
-            f"There are {len(found)} runs below {folder.resolve()}.",
+            f"There are {len(found)} runs below {paths.real(folder)}.",
             f"Name one:{commands}",
         )
     if not found:
         raise CkptError(
             "not-found",
-            f"There is no run in or below {folder.resolve()}.",
+            f"There is no run in or below {paths.real(folder)}.",
             "Give the run's output_dir.",
         )
     return found[0]
@@ -141,7 +146,7 @@ def recorded_base(
     if not recorded:
         return None
     if folder := local_base(recorded, near):
-        found = open_folder(folder)
+        found = _watched(open_folder(folder))
         moved = folder != Path(recorded)
         return _noted(found, f"Found the base {recorded} at {folder}.") if moved else found
     hub_id = hub.from_cache_path(recorded) or hub.parse(recorded)
@@ -157,7 +162,7 @@ def local_base(recorded: str, near: Path) -> Path | None:
     """A relative base is relative to where training started: here, or somewhere above the run."""
     spelled = PureWindowsPath(recorded)
     path = Path(recorded) if spelled.anchor else Path(*spelled.parts)
-    starts = [Path(), *(() if spelled.anchor else near.resolve().parents)]
+    starts = [Path(), *(() if spelled.anchor else paths.real(near).parents)]
     try:
         folders = [start / path for start in starts if (start / path).is_dir()]
     except (OSError, ValueError):  # not a possible path on this system
@@ -170,7 +175,7 @@ def after_move(name: str, old_run: str, run: Path) -> str:
     if not Path(name).is_absolute() or Path(name).exists():
         return name
     with contextlib.suppress(ValueError):  # on another drive
-        moved = Path(os.path.normpath(run.resolve() / os.path.relpath(name, old_run)))
+        moved = Path(os.path.normpath(paths.real(run) / os.path.relpath(name, old_run)))
         if moved.exists():
             return str(moved)
     return name
@@ -181,7 +186,7 @@ def start_of_run(saved: Checkpoint) -> str | None:
     training = saved.training
     if training is None or not training.start.name:
         return None
-    return after_move(training.start.name, training.folder, saved.home.resolve().parent)
+    return after_move(training.start.name, training.folder, paths.real(saved.home).parent)
 
 
 def is_findable(recorded: str | None, near: Path) -> bool:
@@ -193,6 +198,12 @@ def is_findable(recorded: str | None, near: Path) -> bool:
 
 def _one(found: Checkpoint | Run) -> Checkpoint:
     return found.pick() if isinstance(found, Run) else found
+
+
+def _watched(found: Checkpoint) -> Checkpoint:
+    watch.add(found.home)
+    watch.add(found.folder)
+    return found
 
 
 def _noted(found: Checkpoint, note: str) -> Checkpoint:
@@ -210,8 +221,11 @@ def _from_snapshot(hub_id: hub.HubId, snapshot: hub.Snapshot, adapter: str | Non
     found = open_folder(snapshot.folder, adapter)
     if snapshot.remote_weights:
         found = replace(found, weights=snapshot.folder / snapshot.remote_weights[0])
-    notes = (f"The Hub was not asked or did not answer: using the cached {hub_id}.",)
-    return replace(found, name=str(hub_id), snapshot=snapshot, notes=notes * snapshot.offline)
+    if snapshot.offline:
+        found = _noted(
+            found, f"The Hub was not asked or did not answer: using the cached {hub_id}."
+        )
+    return replace(found, name=str(hub_id), snapshot=snapshot)
 
 
 def _survey_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | Several:
@@ -225,6 +239,8 @@ def _survey_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | Seve
         here = below[0]
         if isinstance(here, Checkpoint):
             here = _noted(here, f"Using {here.name}, the only checkpoint there.")
+    if isinstance(here, Checkpoint):
+        _watched(here)
     chosen = _one(here) if adapter not in (None, "default") else None
     if chosen is None or chosen.folder.name == adapter or chosen.kind != "adapter":
         return here

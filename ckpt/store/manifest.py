@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-import xxhash
-
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile, weights
+from ckpt.formats.checksums import HASH_ALGORITHM, new_hash
 from ckpt.formats.jsonfile import Json
 
 FORMAT = 1
-HASH_ALGORITHM = "xxh3_128"
-new_hash = xxhash.xxh3_128
 
 
 @dataclass(frozen=True)
@@ -101,6 +98,11 @@ class Manifest:
     training: Training | None = None
     foreign: Foreign | None = None
 
+    def differing(self, folder: Path, hashes: Mapping[Path, str | None]) -> list[Path]:
+        """Those of these files that are listed with another hash."""
+        listed = {folder / name: record.hash for name, record in self.files.items()}
+        return [path for path, found in hashes.items() if listed.get(path, found) != found]
+
     def encode(self) -> bytes:
         body = {"format": FORMAT, "hash_algorithm": HASH_ALGORITHM, **asdict(self)}
         return jsonfile.encode({**body, "checksum": _checksum(body)})
@@ -128,6 +130,16 @@ def read(folder: Path) -> Manifest | None:
         f"{path} does not match its own checksum: it was damaged or edited.",
         "Copy it again. Or delete it, and lose the hashes and the lineage that it records.",
     )
+
+
+def read_if_intact(folder: Path) -> Manifest | None:
+    """The manifest as proof of ownership, which one that cannot be read is not."""
+    try:
+        return read(folder)
+    except CkptError as error:
+        if error.code == "manifest-newer":
+            raise
+        return None
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:

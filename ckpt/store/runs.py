@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
+import os
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
+from ckpt.formats.source import Source
+from ckpt.store import manifest, watch
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.history import History
+from ckpt.store.manifest import Manifest
 
-_CHECKPOINT = re.compile(r"(?:tmp-)?checkpoint-([0-9]{1,18})")
-RUN_CONFIG_MARK = "# ckpt train"
+RUN_CONFIG_HEADER = "# ckpt train wrote this, and resume-train reads it. Keep this line."
 
 # What a checkpoint can hold besides weights, and the names that trainers give each part.
 PARTS = {
@@ -40,7 +44,7 @@ class Save:
                 and _has_listed_sizes(self.checkpoint)
                 and bool(self.checkpoint.tensors)
             )
-        except CkptError:
+        except (CkptError, OSError):
             return False
 
 
@@ -49,48 +53,42 @@ class Run:
     folder: Path
     final: Checkpoint | None  # the weights at the top, which a finished run leaves
     saves: tuple[Save, ...]  # oldest first
+    notes: tuple[str, ...] = ()  # on what is named like a checkpoint of the run, and is none
+    is_identified: bool = True  # False where checkpoints of several runs could each be its own
 
     @classmethod
     def at(cls, folder: Path, adapter: str | None = None) -> Run | None:
-        numbered = sorted(
-            (int(match[1]), child)
-            for child in folder.iterdir()
-            if (match := _CHECKPOINT.fullmatch(child.name)) and child.is_dir()
-        )
-        if not numbered:
+        while True:  # until a trainer has rotated nothing away in between
+            numbered = numbered_folders(folder)
+            try:
+                run = cls._of(folder, numbered, adapter)
+                if all(map(os.path.lexists, numbered)):
+                    return run
+            except (OSError, CkptError):
+                if all(map(os.path.lexists, numbered)):
+                    raise
+
+    @classmethod
+    def _of(cls, folder: Path, numbered: list[Path], adapter: str | None) -> Run | None:
+        # A link stands in for a checkpoint only where that was moved to another disk.
+        children = [c for c in numbered if c.is_dir() and paths.real(c).name == c.name]
+        notes = [f"{c} is a link, and not a checkpoint." for c in numbered if c not in children]
+        if not children:
             return None
-        if any(has_our_state(child) for _, child in numbered) or is_ours(folder):
-            # The manifest is written last, and says what else belongs.
-            ours = [
-                Save(
-                    step,
-                    Checkpoint.at(child),
-                    (filenames.MANIFEST,) * (not (child / filenames.MANIFEST).exists()),
-                )
-                for step, child in numbered
-            ]
-            return cls(folder, None, tuple(ours))
-        parts = [parts_in(child) for _, child in numbered]
-        # People delete the state of old checkpoints, so only older siblings set the standard.
-        # Trainer writes its JSON last, so any sibling does for that.
-        expected = set.union(*parts) & {filenames.TRAINER_STATE}
-        saves = []
-        for (step, child), held in zip(numbered, parts, strict=True):
-            checkpoint = open_folder(child, adapter)
-            lacks = [] if checkpoint.weights else ["weights"]
-            lacks += [part for part in PARTS if part in expected - held]
-            if child.name.startswith("tmp-"):
-                lacks.append("its final name")
-            saves.append(Save(step, checkpoint, tuple(lacks)))
-            expected |= held
-        # A stripped checkpoint between two full ones was stripped by hand, not cut off.
-        for index, save in enumerate(saves[:-1]):
-            finished = save.checkpoint.weights and filenames.TRAINER_STATE in parts[index]
-            if finished and "its final name" not in save.lacks:
-                saves[index] = replace(save, lacks=())
+        if any(map(has_our_state, children)) or is_ours(folder):
+            saves, strangers, is_identified = _our_saves(folder, children)
+            notes += [f"{each} is not a checkpoint of this run." for each in strangers]
+            return (
+                cls(folder, None, _in_order(saves), tuple(notes), is_identified) if saves else None
+            )
+        saves = _trainer_saves(children, adapter)
+        busy = [s for s in saves if not s.is_whole and watch.is_in_flux(s.checkpoint.home)]
+        if len(busy) < len(saves):
+            notes += [f"{save.checkpoint.home} is being written or deleted." for save in busy]
+            saves = [save for save in saves if save not in busy]
         top = open_folder(folder, adapter)
         standard = top.weights and top.kind in ("model", "adapter") and not top.is_sharded
-        return cls(folder, top if standard else None, tuple(saves))
+        return cls(folder, top if standard else None, _in_order(saves), tuple(notes))
 
     @property
     def newest_whole(self) -> Save | None:
@@ -110,7 +108,7 @@ class Run:
         for folder in (self.folder, *(save.checkpoint.home for save in reversed(self.saves))):
             try:
                 history = History.read(folder)
-            except CkptError:
+            except (CkptError, OSError):
                 continue
             if history is not None:
                 found.append(history)
@@ -120,6 +118,9 @@ class Run:
 
     def pick(self) -> Checkpoint:
         """The one checkpoint that the run stands for: its final weights, else its newest."""
+        if self.final is None:
+            # If this one is rotated away, an older one must not pass for the newest.
+            watch.add(self.saves[-1].checkpoint.home)
         newest = self.newest_whole
         if self.final is not None:
             chosen, notes = self.final, [f"Using the final weights at the top of {self.folder}."]
@@ -140,15 +141,94 @@ class Run:
         best = self.history.best if self.history else None
         if best and best != chosen.home.name and (self.folder / best).is_dir():
             notes.append(f"The run's best checkpoint is {self.folder / best}.")
-        return replace(chosen, notes=(*notes, *chosen.notes))
+        watch.add(chosen.home)
+        return replace(chosen, notes=(*watch.current().notes, *notes, *self.notes, *chosen.notes))
+
+
+def numbered_folders(folder: Path) -> list[Path]:
+    """The folders and links that are named like checkpoints, by their number."""
+    with os.scandir(folder) as entries:
+        names = [entry.name for entry in entries if entry.is_symlink() or entry.is_dir()]
+    numbers = {name: n for name in names if (n := filenames.checkpoint_number(name)) is not None}
+    return [folder / name for name in sorted(numbers, key=lambda name: (numbers[name], name))]
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether our own trainer has started a run there."""
+    """Whether our own trainer has started a run there.
+
+    People copy a run's config, first line and all, so something else of ours has to lie beside it.
+    """
     config = folder / filenames.RUN_CONFIG
-    return config.is_file() and config.read_bytes().lstrip(b"\xef\xbb\xbf").startswith(
-        RUN_CONFIG_MARK.encode()
-    )
+    if not config.is_file() or RUN_CONFIG_HEADER.encode() not in Source.at(config).read_bytes(100):
+        return False
+    written = [folder / filenames.TOKENIZED / "train", *numbered_folders(folder)]
+    return (folder / filenames.RUN_LOCK).is_file() or any(map(manifest.read_if_intact, written))
+
+
+def _our_saves(folder: Path, children: list[Path]) -> tuple[list[Save], list[Path], bool]:
+    """The run's saves, the folders that are something else, and whether that is certain."""
+    checkpoints = [Checkpoint.at(child) for child in children]
+    recorded = {each: _intact_manifest(each) for each in checkpoints}
+    trained = [each.training for each in recorded.values() if each and each.training]
+    here = str(paths.real(folder))
+    candidates = Counter(each.run for each in reversed(trained) if each.folder == here)
+    candidates = candidates or Counter(each.run for each in reversed(trained))
+    run_id = max(candidates, key=candidates.__getitem__, default=None)
+    saves, strangers = [], []
+    for checkpoint, described in recorded.items():
+        if described is None:  # the manifest is written last, and says what else belongs
+            has_manifest = (checkpoint.folder / filenames.MANIFEST).exists()
+            lacks = () if has_manifest else (filenames.MANIFEST,)
+            saves.append(Save(_number(checkpoint), checkpoint, lacks))
+        elif described.training and described.training.run == run_id:
+            saves.append(Save(described.training.step, checkpoint, ()))
+        else:
+            strangers.append(checkpoint.folder)
+    return saves, strangers, len(candidates) < 2
+
+
+def _trainer_saves(children: list[Path], adapter: str | None) -> list[Save]:
+    parts = [parts_in(child) for child in children]
+    # People delete the state of old checkpoints, so only older siblings set the standard.
+    # Trainer writes its JSON last, so any sibling does for that.
+    expected = set.union(*parts) & {filenames.TRAINER_STATE}
+    saves = []
+    for child, held in zip(children, parts, strict=True):
+        checkpoint = open_folder(child, adapter)
+        lacks = [] if checkpoint.weights else ["weights"]
+        lacks += [part for part in PARTS if part in expected - held]
+        if child.name.startswith("tmp-"):
+            lacks.append("its final name")
+        elif child != children[-1] and checkpoint.weights and filenames.TRAINER_STATE in held:
+            lacks = []  # before a later checkpoint, it was stripped by hand and not cut off
+        step = _number(checkpoint) if lacks else _logged_step(checkpoint)
+        saves.append(Save(step, checkpoint, tuple(lacks)))
+        expected |= held
+    return saves
+
+
+def _in_order(saves: list[Save]) -> tuple[Save, ...]:
+    """By step, and a renamed copy before its original."""
+    return tuple(sorted(saves, key=lambda save: (save.step, save.step == _number(save.checkpoint))))
+
+
+def _number(checkpoint: Checkpoint) -> int:
+    return filenames.checkpoint_number(checkpoint.home.name) or 0
+
+
+def _logged_step(checkpoint: Checkpoint) -> int:
+    """Damage to the log is reported by the checks."""
+    with contextlib.suppress(CkptError):
+        if checkpoint.history and checkpoint.history.step is not None:
+            return checkpoint.history.step
+    return _number(checkpoint)
+
+
+def _intact_manifest(checkpoint: Checkpoint) -> Manifest | None:
+    """Damage to the manifest is reported by the checks."""
+    with contextlib.suppress(CkptError):
+        return checkpoint.manifest
+    return None
 
 
 def has_our_state(folder: Path) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.source import Source
 from ckpt.store.checkpoint import Checkpoint
 
 
@@ -93,7 +94,7 @@ def _swift_arguments(folder: Path) -> Json:
 
 def _is_tagged(folder: Path) -> bool:
     card = folder / "README.md"
-    return card.is_file() and b"- llama-factory" in card.read_bytes()
+    return card.is_file() and b"- llama-factory" in Source.at(card).read_bytes(1 << 16)
 
 
 def _read(path: Path) -> Json:

@@ -48,6 +48,18 @@ def test_a_sharded_base_in_the_cache_merges_offline(recorded, tmp_path, out):
     assert not any(file.is_symlink() for file in out.iterdir())
 
 
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_cache_with_only_the_weights_is_said_to_lack_the_rest(is_whole, adapter, base, tmp_path):
+    for file in [] if is_whole else [*base.glob("tokenizer*"), base / "generation_config.json"]:
+        file.unlink()
+    put_in_cache(tmp_path / "cache", "example/tiny", base)
+    receipt = ckpt(tmp_path / "cache", "merge", adapter, "--base", "example/tiny", offline=True)
+    messages = [each["message"] for each in receipt["findings"]]
+    assert [("tokenizer" in m, "generation_config" in m) for m in messages] == (
+        [] if is_whole else [(True, True)]
+    )
+
+
 def test_offline_and_not_cached_says_both(tmp_path):
     error = ckpt(tmp_path, "inspect", "example/absent", offline=True)["error"]
     assert error["code"] == "hub-unavailable"

@@ -13,7 +13,8 @@ import xxhash
 
 import ckpt
 from ckpt.store import atomic, disk, manifest
-from fixtures import tiny
+from fixtures import crashes, tiny
+from fixtures.processes import CONTEXT
 from tests.helpers import contents, refused
 
 OPERATIONS = ("make_folder", "create", "write", "sync_file", "sync_folder", "rename", "remove")
@@ -59,13 +60,31 @@ def test_whichever_operation_fails_the_output_is_the_old_or_the_new(
         if next(calls) <= failing:
             break
     assert failing > 15
+    write(out, b"new")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "out"]
 
 
-def test_a_kill_between_two_renames_is_undone_by_the_next_write(tmp_path, out):
+@pytest.mark.parametrize("is_empty", [True, False])
+def test_a_kill_while_a_folder_is_filled_in_place_is_settled_by_the_next_write(is_empty, tmp_path):
+    write(tmp_path / "new", b"new")
+    for dying in itertools.count():
+        out = tmp_path / str(dying)
+        out.mkdir() if is_empty else write(out, b"old")
+        old = contents(out)
+        process = CONTEXT.Process(target=crashes.write_until_killed, args=(out, dying))
+        process.start()
+        process.join()
+        atomic.clear_leftovers(out)
+        assert contents(out) in (old, contents(tmp_path / "new"))
+        if process.exitcode == 0:
+            break
+    assert dying > 3
+
+
+def test_a_kill_between_the_two_renames_of_the_first_release_is_undone(tmp_path, out):
     write(out, b"old")
     old = contents(out)
-    out.rename(tmp_path / ".out.ckpt-replaced-0")
+    out.rename(tmp_path / ".out.ckpt-replaced-0123abcd")
     with refused("output-exists"):
         write(out, b"new", force=False)
     assert contents(out) == old
@@ -173,7 +192,7 @@ def test_a_stopped_merge_leaves_the_earlier_output(stop, adapter, tmp_path, out)
     process = merge_process(
         adapter, out, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     )
-    while not list(tmp_path.glob(".out.*/model.safetensors")):
+    while not list(tmp_path.glob(".out.*/new/model.safetensors")):
         assert process.poll() is None
         time.sleep(0.01)
     os.kill(process.pid, stop)

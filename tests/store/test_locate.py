@@ -22,7 +22,9 @@ def test_steps_are_numbers_and_a_cut_off_save_is_skipped(run):
     shutil.copytree(run / "checkpoint-6", run / "checkpoint-12")
     (run / "checkpoint-12/trainer_state.json").unlink()
     tiny.edit_json(
-        run / "checkpoint-10/trainer_state.json", best_model_checkpoint="C:\\x\\checkpoint-2"
+        run / "checkpoint-10/trainer_state.json",
+        global_step=10,
+        best_model_checkpoint="C:\\x\\checkpoint-2",
     )
     result = ckpt.merge(run, dry_run=True)
     assert result.adapters == (str(run / "checkpoint-10"),)

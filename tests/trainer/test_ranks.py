@@ -115,7 +115,7 @@ def test_no_process_is_left_behind(victim, settings, tmp_path):
 
 LEAVE_WHILE_GLOO_HOLDS_A_TENSOR = """
 import os, sys, types, torch
-from ckpt_trainer import launch, ranks
+from ckpt_trainer.distributed import launch, ranks
 sys.setswitchinterval(5)  # so that gloo's thread is not handed the GIL by chance
 for attempt in range(50):
     os.environ[launch.STORE_VARIABLE] = f"{sys.argv[1]}/{attempt}"

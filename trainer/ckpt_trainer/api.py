@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +13,14 @@ from typing import Any
 from ckpt import wording
 from ckpt.checks.guard import Guard
 from ckpt.errors import CkptError, plain_errors
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
+from ckpt.formats.paths import PathLike
 from ckpt.store import locate, runs, trainers
-from ckpt.store.locate import PathLike
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed import launch
 from ckpt_trainer.hf_trainer import takeover
-from ckpt_trainer.job import Job, OnEvent, TrainResult
+from ckpt_trainer.job import Event, Job, OnEvent, TrainResult
 
 
 @plain_errors()
@@ -63,7 +65,7 @@ def resume(
         built = config_file.anchored(config_file.build(settings, source), beside)
         job = Job(built, False, None, weights_only, trust_remote_code, allowed, taken)
         return _start(job, nproc, on_event)
-    named = Path(run).resolve() if run is not None else None
+    named = paths.real(paths.typed(run)) if run is not None else None
     in_run = named is not None and named.name.startswith("checkpoint-") and named.is_dir()
     folder = named.parent if named and in_run else locate.run_folder(run, "resume-train")
     if not runs.is_ours(folder):
@@ -85,7 +87,7 @@ def resume(
 def _start(job: Job, nproc: int, on_event: OnEvent | None) -> TrainResult:
     if nproc < 1:
         raise ValueError("nproc must be at least 1")
-    listener = on_event or (lambda _: None)
+    listener = functools.partial(_tell, on_event)
     # DeepSpeed patches torch for as long as its process lives, so it gets one of its own.
     if nproc > 1 or (job.config.stage and "RANK" not in os.environ):
         return launch.launch(job, nproc, listener)
@@ -93,6 +95,15 @@ def _start(job: Job, nproc: int, on_event: OnEvent | None) -> TrainResult:
     from ckpt_trainer import session  # which imports torch and transformers
 
     return session.run(job, listener)
+
+
+def _tell(on_event: OnEvent | None, event: Event) -> None:
+    """A listener that cannot print, as into a pipe that Ctrl-C has closed, must not cost a save."""
+    try:
+        if on_event:
+            on_event(event)
+    except (OSError, UnicodeError) as error:
+        warnings.warn(f"on_event failed, and the run goes on: {error!r}", stacklevel=1)
 
 
 def _not_ours(folder: Path) -> CkptError:
@@ -109,5 +120,5 @@ def _not_ours(folder: Path) -> CkptError:
         )
         return CkptError("wrong-kind", message, fix)
     command = wording.command("train", "CONFIG.yaml", f"output_dir={folder}", "--resume")
-    message = f"{folder} lacks the {filenames.RUN_CONFIG} that ckpt train writes."
+    message = f"{folder} has no {filenames.RUN_CONFIG} that ckpt train wrote for a run there."
     return CkptError("not-found", message, f"Give the run's config again: {command}")

@@ -43,6 +43,7 @@ class Loop:
     log: MetricsLog | None  # on the first rank
     emit: OnEvent
     last_saved: Path | None
+    _notes_told: int = 0
 
     def run(self) -> None:
         config, progress = self.config, self.progress
@@ -143,8 +144,11 @@ class Loop:
         if saved := self.saver.finish():
             self.last_saved = saved
             self._tell("saved", f"Saved {saved}")
+            for text in self.saver.notes[self._notes_told :]:
+                self._notes_told += 1
+                self._tell("note", text)
 
-    def _tell(self, kind: Literal["evaluated", "saved"], message: str) -> None:
+    def _tell(self, kind: Literal["note", "evaluated", "saved"], message: str) -> None:
         self.emit(Event(kind, message, self.progress.step, self.progress.total_steps))
 
     def _diverged(self, what: str) -> CkptError:

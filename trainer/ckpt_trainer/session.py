@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,10 @@ import torch
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
 from ckpt.formats.ranks.training_state import KINDS, SavedState
-from ckpt.model import architecture
-from ckpt.store import atomic, disk, locate
+from ckpt.model import libraries
+from ckpt.store import atomic, disk, locate, runs, watch
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Training
 from ckpt_trainer.config import config_file
@@ -36,6 +35,7 @@ from ckpt_trainer.saving.metrics import MetricsLog
 from ckpt_trainer.saving.saver import Saver
 from ckpt_trainer.setup import model, origin, run_folder
 from ckpt_trainer.setup.inputs import Inputs, prepare
+from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.step import heap, rng, schedule
 from ckpt_trainer.step.micro_batches import MicroBatchRunner
 from ckpt_trainer.step.schedule import Progress
@@ -45,21 +45,19 @@ from ckpt_trainer.strategies.strategy import Strategy
 
 
 def run(job: Job, on_event: OnEvent) -> TrainResult:
-    kernels = architecture.hub_kernels(allowed=model.asks_for_hub_kernels(job.config))
+    kernels = libraries.hub_kernels(allowed=model.asks_for_hub_kernels(job.config))
     with ranks.join(job.config) as group, kernels:
         return out_of_memory.explained(job.config, group, lambda: _run(job, group, on_event))
 
 
 def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
     emit = on_event if group.is_rank0 else lambda _: None
-
-    def note(text: str) -> None:
-        emit(Event("note", text))
+    note = _noting(emit)
 
     with contextlib.ExitStack() as stack:
-        group.run_on_rank0(lambda: stack.enter_context(run_folder.claimed(job)))
+        claim = group.run_on_rank0(lambda: stack.enter_context(run_folder.claimed(job, note)))
         folder = Path(job.config.output_dir)
-        _check_shared(folder, group)
+        group.run_on_all_ranks(lambda: _check_shared(claim, group))
         chosen = group.run_on_rank0(
             lambda: (found := run_folder.choose_checkpoint(job, note)) and found.folder
         )
@@ -78,31 +76,37 @@ def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
                 job.config, Progress.of(job.config, 1, 0, saved), checkpoint.folder, None
             )
 
-        inputs = group.run_on_rank0(lambda: prepare(job, checkpoint, group.size, note))
+        inputs = group.run_on_rank0(lambda: prepare(job, claim, checkpoint, group.size, note))
         stack.enter_context(_repeatable(inputs.config, saved, group))
-        loop = _set_up(job, inputs, checkpoint, group, stack, emit, note)
+        loop = _set_up(job, claim, inputs, checkpoint, group, stack, emit)
         loop.run()
         return _result(inputs.config, loop.progress, loop.last_saved, checkpoint)
 
 
+def _noting(emit: OnEvent) -> Note:
+    return lambda text: emit(Event("note", text))
+
+
 def _set_up(
     job: Job,
+    claim: Claim,
     inputs: Inputs,
     checkpoint: Checkpoint | None,
     group: Ranks,
     stack: contextlib.ExitStack,
     emit: OnEvent,
-    note: Note,
 ) -> Loop:
-    config, folder = inputs.config, Path(inputs.config.output_dir)
+    config, note = inputs.config, _noting(emit)
     saved = checkpoint.training if checkpoint else None
     progress = Progress.of(config, group.size, inputs.data.size, saved)
     if job.takeover:
         progress.skip_to(job.takeover.step)
     learning_rate = schedule.learning_rate(config, progress)  # a wrong option fails early
     source = group.run_on_all_ranks(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
-    with architecture.quiet():
+    with libraries.quiet(), watch.watching(watch.Watch()) as loaded:
+        watch.add(source)  # transformers reads its files one after another, by name
         strategy = _strategy(job, inputs, source, group)
+        group.run_on_all_ranks(loaded.raise_if_changed)
         if taken := job.takeover:
             group.run_on_all_ranks(
                 lambda: foreign_state.adopt_config(strategy.model, taken.checkpoint)
@@ -120,7 +124,10 @@ def _set_up(
         micro_batches.try_longest(inputs.data)
     except BatchTooLarge:
         if not (job.takeover or checkpoint):
-            _keep_config(config)  # for the resume-train command that the report gives
+            # For the resume-train command that the report gives. Only this rank may have failed.
+            with contextlib.suppress(OSError):
+                if not runs.is_ours(Path(config.output_dir)):
+                    run_folder.write_config(config)
         raise
     if checkpoint and saved:
         group.run_on_all_ranks(
@@ -148,7 +155,7 @@ def _set_up(
         f"{wording.count(progress.step_samples, 'sample')}."
     )
 
-    saver = Saver(folder, config, strategy, files, inputs.origin, group)
+    saver = Saver(claim.scratch, config, strategy, files, inputs.origin, group)
     loop = Loop(
         config=config,
         ranks=group,
@@ -165,7 +172,7 @@ def _set_up(
     )
     if job.takeover:
         loop.save_now()  # before the config is there: a run without a checkpoint starts at step 1
-    group.run_on_rank0(lambda: _begin(loop, stack, note))
+    group.run_on_rank0(lambda: _begin(loop, claim, saved, stack, note))
     return loop
 
 
@@ -190,22 +197,20 @@ def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
     return zero.Zero(built, config, group, inputs.deepspeed, exact)
 
 
-def _begin(loop: Loop, stack: contextlib.ExitStack, note: Note) -> None:
+def _begin(
+    loop: Loop, claim: Claim, saved: Training | None, stack: contextlib.ExitStack, note: Note
+) -> None:
     folder, step = Path(loop.config.output_dir), loop.progress.step
     try:
-        if (folder / origin.MERGED).exists():
+        if (claim.scratch / origin.MERGED).exists():
             with contextlib.suppress(PermissionError):  # Windows keeps a mapped file
-                disk.remove(folder / origin.MERGED)
+                disk.remove(claim.scratch / origin.MERGED)
         run_folder.set_aside_later(folder, step, note)
         log = MetricsLog(folder, step, loop.config.report_to)
         loop.log = stack.enter_context(contextlib.closing(log))
-        _keep_config(loop.config)
+        run_folder.keep_config(loop.config, saved, note)
     except OSError as error:
         raise atomic.write_failure(folder, error) from error
-
-
-def _keep_config(config: TrainConfig) -> None:
-    atomic.replace_file(Path(config.output_dir, filenames.RUN_CONFIG), config_file.encode(config))
 
 
 def _restore(
@@ -244,7 +249,7 @@ def _record(inputs: Inputs, group: Ranks, progress: Progress) -> Training:
         threads=torch.get_num_threads(),
         start=inputs.origin.start,
         data=inputs.data.identity,
-        folder=str(Path(inputs.config.output_dir).resolve()),
+        folder=str(paths.real(Path(inputs.config.output_dir))),
         config=config_file.as_json(inputs.config),
         metrics=dict(progress.metrics),
     )
@@ -268,20 +273,11 @@ def _result(
     )
 
 
-def _check_shared(folder: Path, group: Ranks) -> None:
-    if group.size == 1:
-        return
-    probe = folder / group.run_on_rank0(lambda: f".probe.ckpt-{secrets.token_hex(8)}")
-    group.run_on_rank0(probe.touch)
-
-    def look() -> None:
-        if not probe.exists():
-            message = f"Rank {group.rank} does not see the same {folder} as the first rank."
-            raise CkptError(
-                "rank-failed", message, "Put output_dir on a file system that all nodes share."
-            )
-
-    group.run_on_all_ranks(look)
+def _check_shared(claim: Claim, group: Ranks) -> None:
+    if not claim.scratch.exists():
+        message = f"Rank {group.rank} does not see the same {claim.scratch.parent} as rank 0."
+        fix = "Put output_dir on a file system that all nodes share."
+        raise CkptError("rank-failed", message, fix)
 
 
 @contextlib.contextmanager

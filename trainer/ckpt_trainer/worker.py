@@ -6,12 +6,14 @@ import signal
 import threading
 from multiprocessing.connection import Connection
 
+from ckpt import streams
 from ckpt.errors import CkptError, plain_errors
 
 
 def work(descriptor: int) -> None:
     """The life of one rank."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the loop handles it: no traceback
+    streams.make_unfailing()
     connection = Connection(descriptor)
     job = connection.recv()
 

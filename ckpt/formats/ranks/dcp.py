@@ -18,6 +18,7 @@ from ckpt.errors import CkptError, damaged, truncated
 from ckpt.formats import dtypes, limits, sniff, weights
 from ckpt.formats.ranks import shards
 from ckpt.formats.ranks.shards import MOMENTS, Adam, Member, Shards
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import Extent, LazyTensor, built, main_dtype
 from ckpt.formats.torch import torchfile, unpickle
 from ckpt.formats.torch.torchfile import TorchFile
@@ -186,7 +187,7 @@ def _read_folder(folders: Sequence[Path]) -> _Folder:
             f"{where} has no {METADATA}, which is written last, and only on the first node.",
             "It is a hidden file, so `cp *` leaves it behind. Copy it, or use an earlier save.",
         )
-    with files[METADATA].open("rb") as file:
+    with Source.at(files[METADATA]).open() as file:
         sniff.reject_placeholder(files[METADATA], file.read(sniff.HEAD_BYTES))
         file.seek(0)
         saved = unpickle.load(files[METADATA], file, {}, limits.DCP_READS)
@@ -206,9 +207,10 @@ def _described(where: Path, files: dict[str, Path], metadata: dict[str, Any]) ->
         name = info["relative_path"]
         ends[name] = max(ends[name], sum(_sizes((info["offset"], info["length"]))))
     ranks = _check_files(where, files, ends)
+    sources = {name: Source.at(files[name]) for name in ends}
     stored = {
         (index["fqn"], tuple(index.get("offset") or ())): Extent(
-            files[info["relative_path"]], info["offset"], info["length"]
+            sources[info["relative_path"]], info["offset"], info["length"]
         )
         for index, info in ranges
     }

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.formats import filenames, weights
+from ckpt.formats import filenames, paths, weights
 from ckpt.formats.ranks.shards import Shards
+from ckpt.formats.source import open_text
 
 LATEST = "latest"
 _ZERO = re.compile(r".*mp_rank_[0-9]+_?(model|optim)_states\.pt|layer_.*model_states\.pt")
@@ -40,7 +41,11 @@ def find(folder: Path) -> Path | None:
 
 def latest_tag(folder: Path) -> str | None:
     path = folder / LATEST
-    return path.read_text("utf-8-sig", "replace").strip()[:255] if path.is_file() else None
+    if not path.is_file():
+        return None
+    with open_text(path) as file:
+        file.reconfigure(errors="replace")  # it then names no folder, which is reported
+        return file.read(4096).strip()[:255]
 
 
 def is_tag(folder: Path) -> bool:
@@ -49,7 +54,7 @@ def is_tag(folder: Path) -> bool:
 
 def home_of(shards: Path) -> Path:
     """Where the config and the log that go with these shards are."""
-    real = shards if shards.name not in ("", "..") else shards.resolve()
+    real = shards if shards.name not in ("", "..") else paths.real(shards)
     by_name = _USUAL_TAG.fullmatch(real.name) or real.name in (*_ACCELERATE, filenames.STATE)
     return real.parent if by_name or (is_tag(real) and (real.parent / LATEST).is_file()) else shards
 
@@ -59,7 +64,7 @@ def read(folders: Sequence[Path]) -> Shards:
     if _holds(folders[0], _OURS):
         from ckpt.formats.ranks import training_state
 
-        return training_state.SavedState(folders[0].resolve().parent).as_shards()
+        return training_state.SavedState(paths.real(folders[0]).parent).as_shards()
     if _holds(folders[0], _ZERO):
         from ckpt.formats.ranks import zero
 
@@ -71,7 +76,7 @@ def read(folders: Sequence[Path]) -> Shards:
 
 
 def _holds(folder: Path, pattern: re.Pattern[str]) -> bool:
-    if pattern is _OURS and folder.resolve().name != filenames.STATE:
+    if pattern is _OURS and paths.real(folder).name != filenames.STATE:
         return False
     return folder.is_dir() and any(
         pattern.fullmatch(path.name) and not path.is_dir() for path in folder.iterdir()

@@ -7,13 +7,12 @@ Nothing is addressed by position.
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ckpt.errors import damaged
-from ckpt.formats import filenames, jsonfile, limits, weights
+from ckpt.formats import filenames, jsonfile, keys, limits, weights
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks import shards
 from ckpt.formats.ranks.shards import MOMENTS, Adam, Shards
@@ -21,10 +20,6 @@ from ckpt.formats.tensor import LazyTensor, joined, main_dtype
 
 INDEX = f"{filenames.STATE}/index.json"
 KINDS = ("master", *MOMENTS)
-# What PEFT takes out of a parameter's name as it saves.
-_IN_MEMORY_ONLY = re.compile(
-    r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b"
-)
 
 
 @dataclass(frozen=True)
@@ -98,8 +93,9 @@ class SavedState:
         )
         saved = weights.read(loadable) if loadable else {}
         is_model = loadable is not None and loadable.name in weights.MODEL_FILES
-        spelled = {_IN_MEMORY_ONLY.sub("", name) for name in masters}
-        others = {n: t for n, t in saved.items() if n not in masters and n not in spelled}
+        spelled = {key.canonical for key in keys.parse(masters).values()}
+        parsed = keys.parse(saved)
+        others = {n: t for n, t in saved.items() if parsed[n].canonical not in spelled}
         return Shards(
             format="ckpt",
             ranks=ranks,

@@ -18,6 +18,7 @@ from ckpt import wording
 from ckpt.errors import CkptError, damaged, truncated
 from ckpt.formats import limits
 from ckpt.formats.ranks.shards import Member
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import Extent, LazyTensor, built
 from ckpt.formats.torch import unpickle
 from ckpt.formats.torch.unpickle import Inert, Storage, TensorView
@@ -69,7 +70,7 @@ class TorchFile:
             raise damaged(self.path, f"{name} is not a tensor")
         storage, width = self.storages[view.storage.key], view.dtype.bits // 8
         if 0 in view.shape:
-            return LazyTensor(view.dtype, view.shape, (Extent(self.path, storage.offset, 0),))
+            return LazyTensor(view.dtype, view.shape, (storage._replace(length=0),))
         reach = 1 + sum((n - 1) * step for n, step in zip(view.shape, view.strides, strict=True))
         spare = (math.prod(view.shape) - reach) * width
         if (
@@ -78,7 +79,7 @@ class TorchFile:
             or spare > _MAX_BROADCAST_BYTES
         ):
             raise damaged(self.path, f"{name} reaches beyond its storage")
-        span = Extent(self.path, storage.offset + view.offset * width, reach * width)
+        span = Extent(storage.source, storage.offset + view.offset * width, reach * width)
         if _is_row_major(view):
             return LazyTensor(view.dtype, view.shape, (span,))
         gather = built(functools.partial(_gather, span, view))
@@ -86,23 +87,24 @@ class TorchFile:
 
 
 def read(path: Path) -> TorchFile:
-    with path.open("rb") as file:
+    source = Source.at(path)
+    with source.open() as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
-        return _read_zip(path, file) if is_zip else _read_legacy(path, file)
+        return _read_zip(source, file) if is_zip else _read_legacy(source, file)
 
 
 def read_inside(stored: Extent) -> TorchFile:
     """A zip that is one of many in a file."""
-    assert stored.path is not None
-    with stored.path.open("rb", buffering=0) as file:
-        return _read_zip(stored.path, io.BufferedReader(_Window(file, stored)), stored.offset)
+    assert stored.source is not None
+    with stored.source.open() as file:
+        return _read_zip(stored.source, io.BufferedReader(_Window(file, stored)), stored.offset)
 
 
 class _Window(io.RawIOBase):
     """Part of a file, as a file."""
 
-    def __init__(self, file: io.FileIO, part: Extent) -> None:
+    def __init__(self, file: io.BufferedReader, part: Extent) -> None:
         self._file, self._start, self._end = file, part.offset, part.offset + part.length
         file.seek(self._start)
 
@@ -120,7 +122,8 @@ class _Window(io.RawIOBase):
         return self._file.readinto(memoryview(buffer)[: max(0, self._end - self._file.tell())]) or 0
 
 
-def _read_zip(path: Path, file: IO[bytes], start: int = 0) -> TorchFile:
+def _read_zip(source: Source, file: IO[bytes], start: int = 0) -> TorchFile:
+    path = source.path
     with _zip_errors(path):
         archive = zipfile.ZipFile(file)
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -131,7 +134,7 @@ def _read_zip(path: Path, file: IO[bytes], start: int = 0) -> TorchFile:
         if any(info.compress_type != zipfile.ZIP_STORED for info in members.values()):
             message = f"{path} was zipped again with compression, so it cannot be read in place."
             raise CkptError("wrong-format", message, "Load it with torch and save it again.")
-        extents = {name: _member_extent(path, file, info) for name, info in members.items()}
+        extents = {name: _member_extent(source, file, info) for name, info in members.items()}
     if "byteorder" in extents:
         file.seek(extents["byteorder"].offset)
         if file.read(3) == b"big":
@@ -148,7 +151,7 @@ def _read_zip(path: Path, file: IO[bytes], start: int = 0) -> TorchFile:
     root = unpickle.load(path, file, storages)
     if absent := [key for key in storages if f"data/{key}" not in extents]:
         raise damaged(path, f"the data of storage {absent[0]} is missing")
-    extents = {name: Extent(path, start + e.offset, e.length) for name, e in extents.items()}
+    extents = {name: Extent(source, start + e.offset, e.length) for name, e in extents.items()}
     crcs = {extents[name]: info.CRC for name, info in members.items() if info.CRC}
     return TorchFile(path, root, {key: extents[f"data/{key}"] for key in storages}, crcs)
 
@@ -163,18 +166,19 @@ def _zip_errors(path: Path) -> Iterator[None]:
         raise truncated(path, "lacks the directory that ends a zip file") from None
 
 
-def _member_extent(path: Path, file: IO[bytes], info: zipfile.ZipInfo) -> Extent:
+def _member_extent(source: Source, file: IO[bytes], info: zipfile.ZipInfo) -> Extent:
     # torch pads the local header, so the directory alone does not say where the data starts.
     file.seek(info.header_offset)
     magic, name_bytes, extra_bytes = struct.unpack("<4s22xHH", file.read(30))
     start = info.header_offset + 30 + name_bytes + extra_bytes
     if magic != b"PK\x03\x04" or start + info.file_size > file.seek(0, 2):
-        raise damaged(path, f"its entry {info.filename} is not where the zip directory says")
-    return Extent(path, start, info.file_size)
+        raise damaged(source.path, f"its entry {info.filename} is not where the zip directory says")
+    return Extent(source, start, info.file_size)
 
 
-def _read_legacy(path: Path, file: IO[bytes]) -> TorchFile:
+def _read_legacy(source: Source, file: IO[bytes]) -> TorchFile:
     """Five pickles (magic, version, system, object, storage keys), then each storage."""
+    path = source.path
     storages: dict[str, Storage] = {}
     if unpickle.load(path, file, storages) != 0x1950A86A20F9469CFC6C:
         message = f"{path} is a plain pickle, not a file that torch saved."
@@ -186,9 +190,9 @@ def _read_legacy(path: Path, file: IO[bytes]) -> TorchFile:
     extents, end = {}, file.tell()
     for key in keys:
         length = storages[key].dtype.size_bytes(storages[key].elements)
-        extents[key] = Extent(path, end + 8, length)  # after the storage's element count
+        extents[key] = Extent(source, end + 8, length)  # after the storage's element count
         end += 8 + length
-    if (missing := end - path.stat().st_size) > 0:
+    if (missing := end - source.size) > 0:
         raise truncated(path, f"is {missing:,} bytes too short")
     return TorchFile(path, root, extents, {})
 

@@ -18,11 +18,12 @@ from typing import Any
 import yaml
 
 from ckpt.errors import CkptError
-from ckpt.formats import jsonfile, limits
+from ckpt.formats import jsonfile, limits, paths
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.paths import PathLike
+from ckpt.formats.source import read_text
 from ckpt.model import modelconfig
 from ckpt.store import runs
-from ckpt.store.locate import PathLike
 from ckpt_trainer.config.settings import TrainConfig
 
 _FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
@@ -72,7 +73,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def read(path: Path) -> Json:
     if not path.is_file():
         raise CkptError("not-found", f"The config {path} does not exist.", "Check the path.")
-    settings = _parse(path.read_bytes(), str(path))
+    settings = _parse(read_text(path, "config-invalid"), str(path))
     if not isinstance(settings, dict):
         message = f"{path} does not hold settings of the form `key: value`."
         raise CkptError("config-invalid", message, "Each colon needs a space after it.")
@@ -86,7 +87,7 @@ def given(
     if isinstance(config, TrainConfig | Mapping):
         settings = vars(config) if isinstance(config, TrainConfig) else config
         return overridden(settings, overrides), "the config", None
-    path = Path(config)
+    path = paths.typed(config)
     settings = read(path)
     if settings.get("lora", {}) is None and not runs.is_ours(path.parent):
         message = f"In {path}, `lora:` is empty, which could mean a LoRA or none."
@@ -187,7 +188,7 @@ def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
 
     template = config.chat_template
     if template and "{" not in template:
-        template = Path(anchor(template)).read_text(encoding="utf-8-sig")
+        template = read_text(Path(anchor(template)), "config-invalid")
     deepspeed = config.deepspeed
     if isinstance(deepspeed, str):  # kept with the run, like the template
         deepspeed = jsonfile.read(Path(anchor(deepspeed)))
@@ -200,6 +201,7 @@ def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
         after=tuple(map(anchor, config.after)),
         continue_from=config.continue_from and anchor(config.continue_from),
         chat_template=template,
+        output_dir=str(paths.typed(config.output_dir)),
     )
 
 
@@ -208,12 +210,12 @@ def as_json(config: TrainConfig) -> Json:
     return settings
 
 
-def encode(config: TrainConfig) -> bytes:
-    header = f"{runs.RUN_CONFIG_MARK} wrote this, and resume-train reads it. Keep this line.\n"
-    return (header + yaml.safe_dump(as_json(config), sort_keys=False, allow_unicode=True)).encode()
+def encode(settings: Json) -> bytes:
+    listed = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return f"{runs.RUN_CONFIG_HEADER}\n{listed}".encode()
 
 
-def _parse(text: bytes | str, source: str) -> Any:
+def _parse(text: str, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

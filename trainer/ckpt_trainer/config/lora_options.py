@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
-import json
 import math
 import re
-import subprocess
-import sys
 import types
 import typing
-from collections.abc import Iterator
 from typing import Any
 
 import peft
 
+from ckpt.adapters import patterns
 from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
 from ckpt_trainer.config import config_file
@@ -26,21 +22,6 @@ _DEFAULTS: Json = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL
 _ALIASES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 # Where PEFT's own annotation is narrower or vaguer than what it needs.
 _TYPES = {"lora_alpha": float, "rank_pattern": dict[str, int], "alpha_pattern": dict[str, float]}
-# The regular expression that PEFT makes of each option, and matches from a module name's start.
-_REGEXES = {
-    "target_modules": "{}",
-    "exclude_modules": "{}",
-    "rank_pattern": r"(.*\.)?({})$",
-    "alpha_pattern": r"(.*\.)?({})$",
-    "modules_to_save": r"(^|.*\.){}($|\..*)",
-    "layers_pattern": r"(?:^|.*?\.){}\.(?P<idx>\d+)\.",
-}
-_MATCH_SECONDS = 3
-_MATCH_SCRIPT = """
-import json, re, sys
-regex, is_whole, names = json.load(sys.stdin)
-list(map(re.compile(regex).fullmatch if is_whole else re.compile(regex).match, names))
-"""
 
 
 def build(given: Json) -> Any:
@@ -72,49 +53,16 @@ def build(given: Json) -> Any:
         lora = peft.LoraConfig(**options)
     if isinstance(lora.runtime_config, dict):  # PEFT converts its other sections itself
         lora.runtime_config = hints["runtime_config"](**lora.runtime_config)
-    for key, pattern in _patterns(lora):
-        try:
-            re.compile(_REGEXES[key].format(pattern))
-        except (re.error, OverflowError) as error:
-            raise _invalid(key, pattern, f"which is no regular expression ({error})") from error
+    if problem := patterns.problem(vars(lora)):
+        raise CkptError("config-invalid", f"In the config, lora.{problem}.", "Correct it.")
     return lora
 
 
 def check_patterns(lora: Any, model: Any, source: str) -> None:
     """Refuse a regular expression with which PEFT would hang on this model's names."""
-    names = tuple(name for name, _ in (*model.named_modules(), *model.named_parameters()))
-    for key, pattern in _patterns(lora):
-        if not _matches_in_time(key, pattern, names):
-            raise CkptError(
-                "config-invalid",
-                f"In {source}, {key} has the regular expression {pattern!r}, which takes over "
-                f"{_MATCH_SECONDS} seconds on the names of the model's modules.",
-                "Write it without nested repeats such as (.*)*, or list the names.",
-            )
-
-
-def _patterns(lora: Any) -> Iterator[tuple[str, str]]:
-    """Yield each option and pattern that PEFT reads as a regular expression, except plain names."""
-    for key in _REGEXES:
-        value = getattr(lora, key, None) or []
-        if isinstance(value, str):
-            value = [value]
-        elif key in ("target_modules", "exclude_modules"):
-            continue  # a list of these is compared as text
-        yield from ((key, each) for each in value if not re.fullmatch(r"[\w.-]*", each))
-
-
-@functools.lru_cache(maxsize=16)  # an estimate builds the same model several times
-def _matches_in_time(key: str, pattern: str, names: tuple[str, ...]) -> bool:
-    # Only a process can be stopped in the middle of a match. The `regex` package has a timeout,
-    # but is fast on many patterns that hang `re`, which PEFT uses.
-    job = json.dumps([_REGEXES[key].format(pattern), _REGEXES[key] == "{}", names]).encode()
-    command = [sys.executable, "-I", "-S", "-c", _MATCH_SCRIPT]
-    try:
-        subprocess.run(command, input=job, capture_output=True, timeout=_MATCH_SECONDS)
-    except subprocess.TimeoutExpired:
-        return False
-    return True
+    names = (name for name, _ in (*model.named_modules(), *model.named_parameters()))
+    if problem := patterns.problem(vars(lora), names):
+        raise CkptError("config-invalid", f"In {source}, {problem}.", "List the names instead.")
 
 
 def _has_type(value: Any, hint: Any) -> bool:

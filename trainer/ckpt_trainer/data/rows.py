@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from ckpt.errors import CkptError
 from ckpt.formats import sniff
+from ckpt.formats.source import open_text
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Any]]
@@ -51,12 +52,8 @@ def _read(path: Path) -> Rows:
     if path.suffix.lower() == ".parquet":
         yield from _parquet(path)
     elif reader := readers.get(path.suffix.lower()):
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                yield from reader(path, file)
-        except UnicodeDecodeError as error:
-            fix = "Save it as UTF-8 (in Excel: CSV UTF-8)."
-            raise CkptError("data-invalid", f"{path} is not UTF-8 text.", fix) from error
+        with open_text(path, "data-invalid") as file:
+            yield from reader(path, file)
     else:
         message = f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file."
         raise CkptError("data-invalid", message, "Convert it to one of those.")

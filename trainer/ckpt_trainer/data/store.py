@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,12 @@ import numpy as np
 
 from ckpt import wording
 from ckpt.checks import integrity
-from ckpt.errors import CkptError
-from ckpt.formats import jsonfile, scan
+from ckpt.errors import CkptError, changed
+from ckpt.formats import jsonfile
+from ckpt.formats.checksums import file_hash, new_hash
 from ckpt.formats.jsonfile import Json
-from ckpt.store import atomic, disk, manifest
+from ckpt.formats.source import Source
+from ckpt.store import atomic, manifest, ownership
 from ckpt.store.atomic import Staging
 from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.config.settings import TrainConfig
@@ -86,14 +89,12 @@ class Preparation:
                 "not-found", f"The data file {absent[0]} does not exist.", "Check the path."
             )
         if summary is None:
-            with atomic.staged(folder.parent.with_name(f".{folder.name}.ckpt-new")) as staging:
+            if os.path.lexists(folder) and not ownership.is_as_written(folder):
+                self.note(ownership.set_aside(folder, folder.name))
+            with atomic.staged(folder, force=True) as staging:
                 summary = self._write(paths, staging)
                 _check_identity(paths, summary, expected)
                 staging.commit(manifest.Manifest("data"))
-            if folder.exists():
-                atomic.discard(folder)
-            disk.make_folder(folder.parent)
-            disk.rename(staging.target, folder)
         _check_identity(paths, summary, expected)
         for line in summary["report"]:
             self.note(line)
@@ -111,7 +112,7 @@ class Preparation:
         described = repr(
             (sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.eos_token)
         )
-        digest = manifest.new_hash(described.encode(errors="backslashreplace")).hexdigest()
+        digest = new_hash(described.encode(errors="backslashreplace")).hexdigest()
         return {
             "tokenizer": digest,
             "max_length": self.max_length,
@@ -120,7 +121,7 @@ class Preparation:
         }
 
     def _inputs(self, paths: list[Path]) -> Json:
-        hashes = [scan.scan(path, with_hash=True).hash for path in paths]
+        hashes = [file_hash(Source.at(path)) for path in paths]
         return {
             "names": [path.name for path in paths],
             "hashes": hashes,
@@ -128,11 +129,11 @@ class Preparation:
         }
 
     def _write(self, paths: list[Path], staging: Staging) -> Json:
-        counts: Counter[str] = Counter()
+        sources, counts = [Source.at(path) for path in paths], Counter[str]()
         report: list[str] = []
         longest = {"sample": 0, "tokens": 0}
         identity, inputs, encoder = (
-            manifest.new_hash(),
+            new_hash(),
             self._inputs(paths),
             Encoder(self.tokenizer),
         )
@@ -172,6 +173,9 @@ class Preparation:
                         counts.update(samples=1, tokens=len(tokens), targets=targets)
                     token_file.write(b"".join(kept))
                     index_file.write(b"".join(records))
+        for source in sources:  # or the hashes would vouch for other samples
+            if not source.is_unchanged:
+                raise changed(source.path)
         fate = "dropped" if self.config.too_long == "drop" else "cut"
         tally = (
             f"{wording.count(counts['rows'], 'sample')}: {counts['long']:,} longer than "
@@ -208,7 +212,8 @@ class Preparation:
                 if (names := tuple(row)) not in readings:
                     readings[names] = samples.recognise(names, self.config.columns)
                     reading = _describe(path, names, readings[names], encoder)
-                    report += [reading] * (reading not in report and len(report) < 20)
+                    if reading not in report and len(report) < 20:
+                        report.append(reading)
                 yield line, encoder.render(samples.interpret(row, readings[names]))
             except BadSample as error:
                 raise rows.bad_row(path, line, *error.args) from None

@@ -7,14 +7,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-_STOP = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
+_STOP = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 
 
 @contextlib.contextmanager
 def handled(on_signal: Callable[[int], None]) -> Iterator[None]:
-    """A second Ctrl-C interrupts at once. Off the main thread, Python cannot handle any."""
+    """Call `on_signal` for each, if this is the main thread. A second Ctrl-C interrupts at once."""
     received = []
 
     def handle(number: int, _frame: object) -> None:
@@ -24,7 +22,9 @@ def handled(on_signal: Callable[[int], None]) -> Iterator[None]:
         on_signal(number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in _STOP if is_main}
+    # Under nohup a closed terminal must not stop the run.
+    stops = [n for n in _STOP if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handle) for number in stops if is_main}
     try:
         yield
     finally:

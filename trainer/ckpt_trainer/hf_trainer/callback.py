@@ -13,16 +13,18 @@ import transformers
 
 from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
-from ckpt.checks import foreign, stages
+from ckpt.checks import resuming, stages, suites
 from ckpt.checks.finding import Finding
+from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError, plain_errors
-from ckpt.formats import filenames, scan
+from ckpt.formats import filenames, paths, scan
+from ckpt.formats.paths import PathLike
 from ckpt.store import atomic, disk, locate, manifest
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 from ckpt.store.manifest import FileRecord, Foreign, Lineage, Manifest, Root, Stage
-from ckpt.store.runs import Run, open_folder
+from ckpt.store.runs import Run, numbered_folders, open_folder
 from ckpt_trainer.distributed.ranks import Ranks
+from ckpt_trainer.hf_trainer import saves
 
 # A warm-up from zero, and the overflows of fp16, can leave B at zero for the first few steps.
 _TRAINED_BY_STEP = 20
@@ -47,10 +49,10 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         folder, ranks = Path(args.output_dir, f"checkpoint-{state.global_step}"), _ranks(args)
         ranks.gather(None)  # waits for every rank's files, even over NCCL alone
-        paths = ranks.run_on_rank0(lambda: _files_to_record(folder))
+        files = ranks.run_on_rank0(lambda: _files_to_record(folder))
         # Shards can be a terabyte, so the ranks share the reading where they share a disk.
         readers = 1 if args.save_on_each_node else ranks.size
-        own = paths[ranks.rank :: readers] if ranks.rank < readers else []
+        own = files[ranks.rank :: readers] if ranks.rank < readers else []
         shares = ranks.gather(ranks.run_on_all_ranks(lambda: scan.scan_all(own, hashed=own)))
         scans = {path: result for share in shares for path, result in share.items()}
         names = _parameter_names(objects["model"], objects.get("optimizer"))
@@ -75,15 +77,18 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
         names: tuple[tuple[str, ...], ...],
     ) -> None:
         checkpoint = open_folder(folder)
-        excused = ["adapter-untrained"] * (step < _TRAINED_BY_STEP)
-        excused += ["zero-rank-missing"] * args.save_on_each_node
-        if fault := foreign.fault(foreign.check(checkpoint, scans), excused):
+        excused = ["adapter-untrained"] if step < _TRAINED_BY_STEP else []
+        if args.save_on_each_node:
+            excused.append("zero-rank-missing")
+        if fault := resuming.fault(
+            suites.for_trainer_save(Subject(checkpoint), scans, True), excused
+        ):
             message = f"The save at step {step:,} is faulty, so training stops. {fault.message}"
             raise CkptError(fault.code, message, _prevention(fault) + fault.fix)
         kind, lineage = checkpoint.kind, self._lineage
         if kind == "adapter":
             identity = lora_adapter.identity(checkpoint) or f"{self._run}-{step}"
-            lineage = lineage.then(Stage(identity, str(folder.resolve()), step, run=self._run))
+            lineage = lineage.then(Stage(identity, str(paths.real(folder)), step, run=self._run))
         else:  # these weights are a new root
             lineage = replace(lineage, base=replace(lineage.base, fingerprint=None))
         files = {
@@ -93,7 +98,7 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
         versions = manifest.library_versions(["torch", "transformers", "peft", "deepspeed"])
         recorded = Manifest(kind, lineage, files, versions, foreign=Foreign(self._run, names))
         try:
-            atomic.replace_file(folder / filenames.MANIFEST, recorded.encode())
+            atomic.replace_file(folder / filenames.MANIFEST, [recorded.encode()])
         except OSError as error:
             raise atomic.write_failure(folder, error) from error
 
@@ -104,10 +109,10 @@ def newest_checkpoint(output_dir: PathLike) -> str | None:
 
     None only if there is no checkpoint. If there are some and none verifies, it raises.
     """
-    run = Run.at(Path(output_dir)) if Path(output_dir).is_dir() else None
-    if run is None:
+    run = Run.at(folder) if (folder := paths.typed(output_dir)).is_dir() else None
+    if not folder.is_dir() or not numbered_folders(folder):
         return None
-    for save in reversed(run.saves):
+    for save in reversed(run.saves if run else ()):
         fault = _fault_for_resume(save.checkpoint)
         if fault is None and not save.lacks:
             return str(save.checkpoint.home)
@@ -121,16 +126,16 @@ def newest_checkpoint(output_dir: PathLike) -> str | None:
 
 
 def _fault_for_resume(checkpoint: Checkpoint) -> Finding | None:
-    found = foreign.verify(checkpoint)
+    found = saves.verify(checkpoint)
     # Without these, Trainer starts its optimizer and schedule again and says nothing.
     silent = (each for each in found if each.code in ("resume-weights-only", "resume-scheduler"))
-    return foreign.fault(found, ["adapter-untrained"]) or next(silent, None)
+    return resuming.fault(found, ["adapter-untrained"]) or next(silent, None)
 
 
 def _files_to_record(folder: Path) -> list[Path]:
-    if (folder / filenames.MANIFEST).exists():  # of an earlier save at this step
+    if manifest.read(folder):  # of an earlier save at this step
         disk.remove(folder / filenames.MANIFEST)
-    return foreign.files_in(folder)
+    return saves.files_in(folder)
 
 
 def _parameter_names(model: Any, optimizer: Any) -> tuple[tuple[str, ...], ...]:

@@ -9,14 +9,14 @@ from typing import Any, get_args
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.paths import PathLike
 from ckpt.formats.torch import torchfile
 from ckpt.formats.torch.unpickle import Inert
 from ckpt.model import modelconfig
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.locate import PathLike
 from ckpt.store.runs import Run
 from ckpt_trainer.config.settings import Schedule
 from ckpt_trainer.job import Takeover
@@ -63,7 +63,7 @@ def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json
         for key, value in theirs.items()
         if given.get(key, value) != value and key != _PASSES
     ]
-    takeover = Takeover(str(source.folder.resolve()), history.step, samples, tuple(notes))
+    takeover = Takeover(str(paths.real(source.folder)), history.step, samples, tuple(notes))
     return takeover, {**kept, **given, **_what_is_trained(source, given)}
 
 
@@ -135,7 +135,7 @@ def _what_is_trained(source: Checkpoint, given: Mapping[str, Any]) -> Json:
         if ours != theirs and value != "all-linear":  # which is saved as the names that it found
             message = f"The config has lora.{key}={value!r}, and {source.name} has {theirs!r}."
             raise CkptError("config-invalid", message, "Leave `lora` out: the checkpoint has it.")
-    return {"lora": None, "continue_from": str(source.folder.resolve())}
+    return {"lora": None, "continue_from": str(paths.real(source.folder))}
 
 
 def _arguments(home: Path) -> Json:

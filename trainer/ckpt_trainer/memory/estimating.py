@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from ckpt import wording
 from ckpt.errors import plain_errors
-from ckpt.formats import filenames, jsonfile
+from ckpt.formats import filenames, jsonfile, paths
+from ckpt.formats.paths import PathLike
 from ckpt.model import modelconfig
 from ckpt.store import locate, runs
-from ckpt.store.locate import PathLike
 from ckpt.store.manifest import Training
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
@@ -24,7 +24,7 @@ from ckpt_trainer.memory import advice, rules
 from ckpt_trainer.memory.advice import Suggestion
 from ckpt_trainer.memory.estimator import MemoryEstimator
 from ckpt_trainer.memory.footprint import MemorySplit
-from ckpt_trainer.setup import origin, run_folder
+from ckpt_trainer.setup import origin
 from ckpt_trainer.step.schedule import Progress
 
 _GPUS = re.compile(r"(?:([0-9]{1,5})\s*[x\u00d7*]\s*)?([0-9]+\.?[0-9]*)\s*G(?:i?B)?", re.I)
@@ -144,8 +144,8 @@ def _read(
 ) -> tuple[TrainConfig, Path | None, Training | None]:
     run, saved = None, None
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        run = next((p for p in (path, path.resolve().parent) if _is_run_of(p, path)), None)
+        path = paths.typed(source)
+        run = next((p for p in (path, paths.real(path).parent) if _is_run_of(p, path)), None)
         if run:
             source, found = run / filenames.RUN_CONFIG, runs.Run.at(run)
             saved = found.newest_whole.checkpoint.training if found and found.newest_whole else None
@@ -167,7 +167,7 @@ def _is_run_of(folder: Path, named: Path) -> bool:
 
 
 def _longest(run: Path | None) -> int | None:
-    summary = run and jsonfile.read_optional(run / run_folder.TOKENIZED / "train/summary.json")
+    summary = run and jsonfile.read_optional(run / filenames.TOKENIZED / "train/summary.json")
     return int(summary["longest"]["tokens"]) if isinstance(summary, dict) else None
 
 
@@ -176,13 +176,13 @@ def _checkpoints_kept(config: TrainConfig, ranks: int, saved: Training | None) -
     limit = None
     if config.save_total_limit:  # a new one is written before an old one goes, and the best stays
         limit = config.save_total_limit + (2 if config.eval_file else 1)
-    paths, samples = [Path(name) for name in config.train_file], 0
+    files, samples = [Path(name) for name in config.train_file], 0
     if config.save_minutes:
         return limit
     if not (config.max_steps or saved):
-        if not all(path.is_file() for path in paths):
+        if not all(path.is_file() for path in files):
             return limit
-        samples = sum(1 for path in paths for _ in rows.read(path))
+        samples = sum(1 for path in files for _ in rows.read(path))
     steps = Progress.of(config, ranks, samples, saved).total_steps
     saves = math.ceil(steps / (config.save_steps or steps or 1))
     return min(saves, limit or saves)

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from ckpt.formats.jsonfile import Json
-from ckpt.model import architecture
+from ckpt.model import libraries
 from ckpt_trainer import failures
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.batches import Batch
@@ -41,7 +41,7 @@ class Traced:
 
     def footprint(self, config: TrainConfig, length: int, counts: ParameterCounts) -> Footprint:
         """Trace the passes. A deep model is traced at two small depths, and extrapolated."""
-        with architecture.quiet():
+        with libraries.quiet():
             described = model.read_config(self._folder, config, False)[0].get_text_config()
         depth = getattr(described, "num_hidden_layers", 0)
         period = _period(getattr(described, "layer_types", None) or [])
@@ -77,7 +77,7 @@ class Traced:
             config = replace(config, attn_implementation="sdpa")  # whose memory is the same
         if config.lora is not None:  # the other ways to start need values
             config = replace(config, lora={**config.lora, "init_lora_weights": True})
-        with architecture.quiet():
+        with libraries.quiet():
             described, options = model.read_config(self._folder, config, False)
             if depth:
                 text = described.get_text_config()
@@ -85,7 +85,7 @@ class Traced:
                     if isinstance(value, list) and len(value) == text.num_hidden_layers:
                         vars(text)[key] = value[:depth]
                 text.num_hidden_layers = depth
-            with torch.device("meta"), architecture.hub_kernels(allowed=False):
+            with torch.device("meta"), libraries.hub_kernels(allowed=False):
                 built = model.build_empty(described, config, False, options)
                 return model.make_trainable(built, config, Path(config.continue_from or ""))
 
@@ -128,7 +128,7 @@ def _trace(built: Any, config: TrainConfig, length: int) -> Phases:
     if config.stage == 3:
         _keep_inputs_of_frozen_layers(built)
     cuts = []
-    with architecture.quiet(), recorder:
+    with libraries.quiet(), recorder:
         with strategy.autocast(config, _CPU):
             loss = Loss(built, built, dtype, _CPU)
         # The second pass runs beside the gradients of the first.

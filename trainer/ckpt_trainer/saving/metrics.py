@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
 from ckpt.store import atomic, history
 
 
 class MetricsLog:
     def __init__(self, run: Path, step: int, report_to: str) -> None:
-        """Lines from after `step` belong to work that was lost, and will be written again."""
+        """Drop the lines from after `step`: that work was lost, and will be logged again."""
         self._path = run / filenames.METRICS
         self._board: Any = None
         if report_to == "tensorboard":
@@ -23,10 +23,9 @@ class MetricsLog:
                 message = "report_to is tensorboard, which is not installed."
                 raise CkptError("config-invalid", message, "pip install tensorboard") from None
             self._board = SummaryWriter(str(run / "tensorboard"), purge_step=step + 1)
-        kept = (entry for entry in history.read_metrics(run) if entry["step"] <= step)
-        atomic.replace_file(
-            self._path, "".join(f"{json.dumps(entry)}\n" for entry in kept).encode()
-        )
+        if self._path.is_file():  # through a link, so that the link stays one
+            kept = (line for line in history.metrics_lines(run) if not _is_ours_after(line, step))
+            atomic.replace_file(paths.real(self._path), kept)
 
     def append(self, step: int, metrics: dict[str, float]) -> None:
         try:
@@ -34,9 +33,16 @@ class MetricsLog:
                 file.write(json.dumps({"step": step, **metrics}) + "\n")
         except OSError as error:
             raise atomic.write_failure(self._path, error) from error
-        for name, value in metrics.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
 
     def close(self) -> None:
         if self._board:
             self._board.close()
+
+
+def _is_ours_after(line: bytes, step: int) -> bool:
+    """Lines that somebody else added are kept."""
+    entry = history.logged_step(line)
+    return entry is not None and entry["step"] > step and "tokens_per_second" in entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,10 +17,10 @@ from ckpt.engine import executor
 from ckpt.engine.plan import Plan
 from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes, values
+from ckpt.formats import dtypes, paths, values
 from ckpt.formats.ranks import training_state
 from ckpt.formats.ranks.training_state import KINDS, Parameter, SavedState, Slice
-from ckpt.store import atomic, manifest, retention
+from ckpt.store import manifest, ownership, retention
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Manifest, Stage, Training
 from ckpt.store.runs import Run
@@ -52,14 +53,16 @@ class Saver:
 
     def __init__(
         self,
-        run: Path,
+        scratch: Path,
         config: TrainConfig,
         strategy: Strategy,
         exporter: WeightExporter,
         origin: Origin,
         ranks: Ranks,
     ) -> None:
-        self._run, self._config, self._origin, self._ranks = run, config, origin, ranks
+        self._run, self._scratch = Path(config.output_dir), scratch
+        self._config, self._origin, self._ranks = config, origin, ranks
+        self.notes: list[str] = []  # on what was moved or kept. Each appears once.
         self._strategy, self._exporter = strategy, exporter
         own = {name: strategy.saved(name) for name in strategy.shapes}
         self._index = _index(strategy.shapes, ranks.gather(own))
@@ -80,7 +83,7 @@ class Saver:
         }
         self._is_written = threading.Event()
         self._versions = manifest.library_versions(
-            ["torch", "transformers", "peft", *["deepspeed"] * bool(config.stage)]
+            ["torch", "transformers", "peft", *(["deepspeed"] if config.stage else [])]
         )
         self._thread = ThreadPoolExecutor(1, "ckpt-save")
         self._pending: Future[Path] | None = None
@@ -99,8 +102,9 @@ class Saver:
 
     def start(self, training: Training) -> None:
         assert self._pending is None, "its buffers are still being written"
-        for key, live in () if self._borrows else self._live.items():
-            self._buffers[key].copy_(live, non_blocking=True)
+        if not self._borrows:
+            for key, live in self._live.items():
+                self._buffers[key].copy_(live, non_blocking=True)
         if self._ranks.device.type == "cuda":
             torch.cuda.synchronize(self._ranks.device)
         others = self._exporter.copy_others() if self._ranks.is_rank0 else {}
@@ -150,6 +154,8 @@ class Saver:
         target = self._share(step, rank)
         if self._ranks.is_rank0:
             target = self._run / f"checkpoint-{step}"
+            if os.path.lexists(target):  # somebody's link or copy must not cost the save
+                self.notes.append(ownership.set_aside(target, f"not-step-{step}"))
             plan.other_files[training_state.INDEX] = training_state.encode_index(
                 self._index, self._ranks.size, snapshot.scalars
             )
@@ -161,11 +167,11 @@ class Saver:
                 written.add(self._exporter.plan(SavedState(written.staging.path), snapshot.others))
                 plan.manifest = self._describe(written.staging.path, snapshot.training)
         if self._ranks.is_rank0 and self._config.save_total_limit:
-            self._retire(self._config.save_total_limit)
+            self._retire(snapshot.training, self._config.save_total_limit)
         return target
 
     def _share(self, step: int, rank: int) -> Path:
-        return self._run / f".checkpoint-{step}.ckpt-share-{rank}"
+        return self._scratch / f"step-{step}-rank-{rank}"
 
     def _await_share(self, step: int, rank: int) -> Path:
         share = self._share(step, rank)
@@ -192,17 +198,27 @@ class Saver:
             return Manifest("model", lineage, versions=self._versions, training=training)
         earlier = self._origin.continued
         continues = (*earlier.continues, earlier.id) if earlier else ()
-        name = str(self._run.resolve() / f"checkpoint-{training.step}")
+        name = str(paths.real(self._run) / f"checkpoint-{training.step}")
         # This raises if it is not the adapter that it should be, which is then not committed.
         identity = lora_adapter.identity(Checkpoint.at(folder)) or f"{training.run}-{training.step}"
         stage = Stage(identity, name, training.step, continues, run=training.run)
         return Manifest("adapter", lineage.then(stage), versions=self._versions, training=training)
 
-    def _retire(self, keep: int) -> None:
+    def _retire(self, latest: Training, keep: int) -> None:
         run = Run.at(self._run)
-        for old in retention.surplus(retention.own_checkpoints(run), keep) if run else ():
+        assert run is not None
+        own = [
+            each
+            for each in retention.own_checkpoints(run)
+            if each.training
+            and each.training.run == latest.run
+            and each.training.step <= latest.step
+        ]
+        found = retention.deletable(run, retention.surplus(own, keep))
+        self.notes += [text for text in found.notes if text not in self.notes]
+        for old in found.checkpoints:
             try:
-                atomic.discard(old.folder)
+                ownership.discard(old.folder)
             except OSError as error:
                 message = (
                     f"{old.name} could not be deleted: {error.strerror}. The new checkpoint is "

@@ -7,22 +7,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpt.adapters.config import LoraConfig
-from ckpt.checks import foreign
+from ckpt.checks import resuming
 from ckpt.checks.guard import Guard
 from ckpt.errors import CkptError
 from ckpt.formats import filenames
 from ckpt.formats.jsonfile import Json
-from ckpt.model import architecture, modelconfig
+from ckpt.model import libraries, modelconfig
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.config import config_file, deepspeed_config
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.store import Dataset, Preparation
-from ckpt_trainer.hf_trainer import takeover
+from ckpt_trainer.hf_trainer import saves, takeover
 from ckpt_trainer.job import Job, Note, Takeover
 from ckpt_trainer.setup import model, origin, run_folder
 from ckpt_trainer.setup.origin import Origin
+from ckpt_trainer.setup.run_folder import Claim
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,16 @@ class Inputs:
     deepspeed: Json  # its settings
 
 
-def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> Inputs:
+def prepare(
+    job: Job, claim: Claim, checkpoint: Checkpoint | None, ranks: int, note: Note
+) -> Inputs:
     config, folder, guard = job.config, Path(job.config.output_dir), Guard(job.allow)
     saved = checkpoint.training if checkpoint else None
     if checkpoint and saved:
         config = run_folder.reconciled(config, saved, note)
         if not job.weights_only:
             run_folder.check_has_state(checkpoint)
-    elif run_folder.has_started(folder):
+    elif not claim.is_new:
         note(f"{folder} has no checkpoint yet, so it starts at step 1.")
     if job.takeover:
         _check_takeover(job.takeover, job.weights_only, guard, note)
@@ -54,14 +57,7 @@ def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> 
             saved.start, checkpoint.manifest.lineage, str(checkpoint.folder)
         )  # it is the model
     else:
-        start = origin.prepare(
-            config,
-            folder,
-            saved.start if saved else None,
-            not run_folder.has_started(folder),
-            guard,
-            note,
-        )
+        start = origin.prepare(config, claim, saved.start if saved else None, guard, note)
         _check_same_stages(start, checkpoint)
     home = job.takeover.checkpoint.home if job.takeover else None
     home = folder / filenames.PARENTS / origin.CONTINUED if config.continue_from else home
@@ -77,7 +73,7 @@ def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> 
     if job.takeover:
         takeover.refuse_untrainable(job.takeover.checkpoint, settings)
     deepspeed = deepspeed_config.resolve(config, ranks, settings) if config.stage else {}
-    with architecture.quiet():
+    with libraries.quiet():
         tokenizer = model.load_tokenizer(
             start.tokenizer_home or source.folder, config, job.trust_remote_code
         )
@@ -86,7 +82,7 @@ def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> 
         config, tokenizer, longest, modelconfig.vocabulary_size(settings), note
     )
     expected = saved.data if saved and "data-changed" not in guard.allow else None
-    tokenized = folder / run_folder.TOKENIZED
+    tokenized = folder / filenames.TOKENIZED
     data = preparation.prepare(config.train_file, tokenized / "train", expected)
     if saved and data.identity != saved.data:
         note("Warning: the data has changed, so samples may be repeated or skipped.")
@@ -108,8 +104,10 @@ def prepare(job: Job, checkpoint: Checkpoint | None, ranks: int, note: Note) -> 
 
 def _check_takeover(taken: Takeover, weights_only: bool, guard: Guard, note: Note) -> None:
     source = taken.checkpoint
-    source = source.as_sharded() if source.shard_folders else source  # its adapter may be hollow
-    if fault := foreign.fault(foreign.verify(source, with_state=not weights_only), guard.allow):
+    source = (
+        source.as_sharded() if source.shard_folders else source
+    )  # its adapter may lack its values
+    if fault := resuming.fault(saves.verify(source, with_state=not weights_only), guard.allow):
         guard.raise_if_blocking([fault])
     for text in taken.notes:
         note(text)

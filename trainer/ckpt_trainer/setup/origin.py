@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import embedded
+from ckpt.checks import integrity, stages
 from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import executor
-from ckpt.engine.plan import DEFAULT_SHARD_BYTES
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
+from ckpt.ops.output import writing
 from ckpt.planning import adapter_files, adapter_repair, base_model, model_files
 from ckpt.planning.base_model import BaseModel
+from ckpt.planning.options import OutputOptions, ReadOptions
 from ckpt.store import disk, fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Note
+from ckpt_trainer.setup.run_folder import Claim
 
 CONTINUED = "continued"
-MERGED = ".start.ckpt-merged"  # the model with its earlier stages, for as long as it takes to load
+MERGED = "start"
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,14 @@ class Origin:
     model: str  # what every rank loads: a folder, or a Hub id with its commit
     continued: Stage | None = None
     tokenizer_home: Path | None = None  # where the weights that go on training bring their own
-
-    @property
-    def has_stages(self) -> bool:
-        return self.model.endswith(MERGED)
+    has_stages: bool = False  # then `model` is their merge, in the run's scratch folder
 
 
 def prepare(
-    config: TrainConfig, run: Path, recorded: Root | None, is_new: bool, guard: Guard, note: Note
+    config: TrainConfig, claim: Claim, recorded: Root | None, guard: Guard, note: Note
 ) -> Origin:
-    """`recorded` is the model that the run has been trained on so far."""
-    name = config.model_name_or_path
+    """Open the model and the earlier stages. `recorded` is the model that the run had so far."""
+    name, run = config.model_name_or_path, Path(config.output_dir)
     if recorded and recorded.revision and name == recorded.name:
         name = f"{name}@{recorded.revision}"
     opened = _open(locate.checkpoint(name, "train"), guard)
@@ -54,9 +54,9 @@ def prepare(
         guard.refuse("base-mismatch", message, "Give that model with model_name_or_path=...")
 
     parents = run / filenames.PARENTS
-    if is_new:
+    if claim.is_new:
         _pin(config, opened, parents, guard, note)
-    copies = [Checkpoint.at(folder) for folder in sorted(parents.glob("*/"))]
+    copies = [Checkpoint.at(folder) for folder in stages.copied_stages(run)]
     for copy in copies:
         Guard(["adapter-untrained", "adapter-alters-base"]).check_adapter(copy)
     pinned = [LoadedAdapter(copy, lora_adapter.read(copy)) for copy in copies]
@@ -69,15 +69,20 @@ def prepare(
         message = f"{parents} no longer holds the stages that the run was trained on."
         raise CkptError("stage-missing", message, "Copy that folder together with the run.")
 
-    model = f"{start.name}@{start.revision}" if start.revision else str(base.folder.resolve())
+    model = f"{start.name}@{start.revision}" if start.revision else str(paths.real(base.folder))
     if pinned:
         note(
             f"Merging the earlier stages into the model: {', '.join(e.stage.name for e in pinned)}."
         )
-        plan, _ = model_files.plan_model(opened, pinned, guard, None, DEFAULT_SHARD_BYTES)
-        executor.write(plan, run / MERGED)
-        model = str((run / MERGED).resolve())
-    return Origin(start, opened.lineage.then(*(each.stage for each in pinned)), model, continued)
+        plan, _ = model_files.plan_model(opened, pinned, guard, OutputOptions())
+        model = str(paths.real(claim.scratch / MERGED))
+        with writing(plan, Path(model), guard, OutputOptions()):
+            pass
+    elif base.manifest:  # or a damaged model would come out of training with clean hashes
+        with integrity.during_reads([base]) as damage:
+            guard.raise_if_blocking(damage())
+    lineage = opened.lineage.then(*(each.stage for each in pinned))
+    return Origin(start, lineage, model, continued, has_stages=bool(pinned))
 
 
 def _open(base: Checkpoint, guard: Guard) -> BaseModel:
@@ -95,7 +100,7 @@ def _open(base: Checkpoint, guard: Guard) -> BaseModel:
             "checkpoint that does not load.",
             f"Merge it first, and train on the result: {wording.command('merge', base.name)}",
         )
-    opened = base_model.open_base_model(base, guard)
+    opened = base_model.open_base_model(base, ReadOptions(guard))
     if opened.is_dequantized:
         message = f"{base.name} is quantized, and ckpt train takes only plain weights."
         fix = f"Name the unquantized model, or make one: {wording.command('recover', base.name)}"
@@ -110,22 +115,20 @@ def _open(base: Checkpoint, guard: Guard) -> BaseModel:
 
 
 def _pin(config: TrainConfig, opened: BaseModel, parents: Path, guard: Guard, note: Note) -> None:
-    """Copies, so that pruning or moving an earlier run breaks nothing."""
+    """Copy the earlier stages into the run, so that pruning or moving them breaks nothing."""
     specs = [*config.after, *filter(None, [config.continue_from])]
-    sources = [locate.checkpoint(spec, "train", prefer_adapter=True) for spec in specs]
-    for text in (text for source in sources for text in source.notes):
-        note(text)
-    loaded = opened.stages(
-        [adapter_repair.usable_source(source, guard, None) for source in sources], guard, None
-    )
+    read = ReadOptions(guard)
+    sources = adapter_repair.open_adapters(specs, "train", read)
+    for source in sources:
+        for text in source.notes:
+            note(text)
+    loaded = opened.stages([adapter_repair.usable_source(each, read) for each in sources], read)
     lineage = opened.lineage
     for number, each in enumerate(loaded, 1):
         is_continued = config.continue_from and each is loaded[-1]
         lineage = lineage.then(each.stage)
-        unnamed = replace(
-            each.adapter.config, raw={**each.adapter.config.raw, "base_model_name_or_path": None}
-        )
-        plan = adapter_files.plan_copy(replace(each.adapter, config=unnamed), lineage)
+        unnamed = adapter_repair.reconfigured(each.adapter, base_model_name_or_path=None)
+        plan = adapter_files.plan_copy(unnamed, lineage)
         plan.other_files.update(adapter_files.companions_of(each.checkpoint.home))
         executor.write(plan, parents / (CONTINUED if is_continued else f"{number:03}"))
         disk.sync_folder(parents.parent)

@@ -3,70 +3,95 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterator
-from dataclasses import replace
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.checks import integrity
+from ckpt.checks import finding, integrity
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, paths
 from ckpt.formats.ranks import training_state
-from ckpt.store import atomic, disk, locate, retention, runs
+from ckpt.store import atomic, disk, locate, ownership, retention, runs
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Training
+from ckpt.store.scratch import Scratch
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Job, Note
 
-TOKENIZED = "tokenized"
 # A resume that changed these would no longer be the same run.
 _FIXED = ("lora", "seed", "shuffle")
+_SETUP = (filenames.PARENTS, filenames.TOKENIZED)
+
+
+@dataclass(frozen=True)
+class Claim:
+    scratch: Path  # for what lasts no longer than this process
+    is_new: bool
 
 
 @contextlib.contextmanager
-def claimed(job: Job) -> Iterator[None]:
-    """If the run never gets to its first step, the folder is left as it was found."""
+def claimed(job: Job, note: Note) -> Iterator[Claim]:
+    """Lock the run folder. If the run never gets to its first step, it is left as it was found."""
     folder = Path(job.config.output_dir)
-    existed, was_claimed = folder.exists(), (folder / retention.LOCK).exists()
+    existed, was_claimed = os.path.lexists(folder), (folder / filenames.RUN_LOCK).exists()
     if existed:
         _check_usable(folder, job.resume, was_claimed)
-    try:
-        disk.make_folder(folder)
-        lock = contextlib.ExitStack()
-        lock.enter_context(retention.locked(folder))
-    except OSError as error:
-        raise atomic.write_failure(folder, error) from error
-    with lock:
+    with contextlib.ExitStack() as stack:
         try:
+            disk.make_folder(folder)
+            for text in stack.enter_context(retention.locked(folder)):
+                note(text)
+            stack.callback(_release, folder, existed)
             if not has_started(folder):
                 _remove_setup(folder)  # of a start that was killed
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                atomic.clear_all_leftovers(folder)
-                if not has_started(folder):
-                    _remove_setup(folder)
-                    disk.remove(folder / retention.LOCK)
-                    if not existed:
-                        folder.rmdir()
+                _refuse_taken(folder, _SETUP)
+            scratch = stack.enter_context(contextlib.closing(Scratch(folder, "run")))
+        except OSError as error:
+            raise atomic.write_failure(folder, error) from error
+        yield Claim(scratch.path, not has_started(folder))
 
 
 def has_started(folder: Path) -> bool:
-    return runs.is_ours(folder) or runs.Run.at(folder) is not None
+    return runs.is_ours(folder) or bool(runs.numbered_folders(folder))
+
+
+def keep_config(config: TrainConfig, saved: Training | None, note: Note) -> None:
+    """Write the config that `resume-train` reads. One with anybody's edits in it is set aside."""
+    path, settings = Path(config.output_dir, filenames.RUN_CONFIG), config_file.as_json(config)
+    if os.path.lexists(path):
+        found = config_file.read(path) if runs.is_ours(path.parent) else {}
+        if found == settings:
+            return
+        known = [settings, *([saved.config] if saved else [])]
+        spellings = [
+            config_file.encode({**each, "output_dir": found.get("output_dir")}) for each in known
+        ]
+        if path.is_symlink() or not found or path.read_bytes() not in spellings:
+            note(ownership.set_aside(path, path.name))
+    write_config(config)
+
+
+def write_config(config: TrainConfig) -> None:
+    path = Path(config.output_dir, filenames.RUN_CONFIG)
+    atomic.replace_file(path, [config_file.encode(config_file.as_json(config))])
 
 
 def choose_checkpoint(job: Job, note: Note) -> Checkpoint | None:
-    """The newest that verifies. None only for a run that never saved."""
+    """Find the newest checkpoint that verifies. None only for a run that never saved."""
     folder = Path(job.config.output_dir)
     run = runs.Run.at(folder)
     candidates = [save.checkpoint for save in reversed(run.saves)] if run else []
+    for text in run.notes if run else ():
+        note(text)
     if job.checkpoint:
         candidates = [each for each in candidates if each.folder.name == job.checkpoint]
     for checkpoint in candidates:
         findings = integrity.check(checkpoint, with_state=not job.weights_only)
-        if damage := next((each for each in findings if each.severity == "error"), None):
+        if damage := finding.first_error(findings):
             note(f"Skipping {checkpoint.name}. {damage.message}")
         elif checkpoint.training is None:
             note(f"Skipping {checkpoint.name}, which ckpt train did not write.")
@@ -74,7 +99,7 @@ def choose_checkpoint(job: Job, note: Note) -> Checkpoint | None:
             for each in findings:
                 note(each.message)
             return checkpoint
-    if candidates or job.checkpoint:
+    if job.checkpoint or runs.numbered_folders(folder):
         retry = wording.command("resume-train", folder, "--weights-only")
         raise CkptError(
             "file-corrupt",
@@ -95,12 +120,11 @@ def check_has_state(checkpoint: Checkpoint) -> None:
 def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
     """The config to resume with, its inputs found again if they moved together with the run."""
     folder, now = Path(config.output_dir), config_file.as_json(config)
-    stages = [
-        len(each["after"]) + 0.5 * bool(each["continue_from"]) for each in (now, saved.config)
-    ]
-    if fixed := [key for key in _FIXED if now[key] != saved.config[key]] + [
-        "after or continue_from"
-    ] * (stages[0] != stages[1]):
+    stages = [(len(each["after"]), bool(each["continue_from"])) for each in (now, saved.config)]
+    fixed = [key for key in _FIXED if now[key] != saved.config[key]]
+    if stages[0] != stages[1]:
+        fixed.append("after or continue_from")
+    if fixed:
         message = (
             f"A resume cannot change {', '.join(fixed)}: {folder} was trained with another value."
         )
@@ -126,36 +150,59 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
 
 
 def set_aside_later(folder: Path, step: int, note: Note) -> None:
-    """Their names will be needed again. Nothing is deleted."""
+    """Rename the checkpoints after `step`, whose place the resumed run takes."""
     run = runs.Run.at(folder)
-    for save in (save for save in (run.saves if run else ()) if save.step > step):
-        old = save.checkpoint.home
-        names = (
-            old.with_name(f"set-aside-{number}-step-{save.step}") for number in itertools.count(1)
-        )
-        new = next(name for name in names if not name.exists())
-        disk.rename(old, new)
-        note(f"Moved {old} to {new}.")
+    later = [save for save in run.saves if save.step > step] if run else []
+    links = paths.links_below(folder) if later else {}
+    for save in later:
+        home = paths.real(folder) / save.checkpoint.home.name
+        note(ownership.set_aside(save.checkpoint.home, f"step-{save.step}"))
+        for link, target in links.items():
+            if target.is_relative_to(home):
+                note(f"Warning: {link} still names {home.name}, and no longer leads to it.")
 
 
 def _check_usable(folder: Path, may_resume: bool, was_claimed: bool) -> None:
-    elsewhere = "Choose another output_dir."
     if not folder.is_dir():
-        raise CkptError("output-exists", f"{folder} is a file.", elsewhere)
+        raise CkptError("output-exists", f"{folder} is not a folder.", "Choose another output_dir.")
     run = runs.Run.at(folder)
-    is_ours = runs.is_ours(folder) or bool(run and was_claimed and retention.own_checkpoints(run))
-    if is_ours and not may_resume:
-        fix = f"Go on with it: {wording.command('resume-train', folder)}\n{elsewhere}"
-        raise CkptError("output-exists", f"{folder} already holds a run.", fix)
+    if runs.is_ours(folder) or (run and was_claimed and retention.own_checkpoints(run)):
+        if not may_resume:
+            command = wording.command("resume-train", folder)
+            fix = f"Go on with it: {command}\nChoose another output_dir."
+            raise CkptError("output-exists", f"{folder} already holds a run.", fix)
+        return
     reserved = [filenames.RUN_CONFIG, filenames.CONFIG, filenames.ADAPTER_CONFIG]
-    reserved += [] if was_claimed else [filenames.METRICS, filenames.PARENTS, TOKENIZED]
-    taken = [name for name in reserved if (folder / name).exists()] + ["checkpoints"] * bool(run)
-    if taken and not is_ours:
+    reserved += [each.name for each in runs.numbered_folders(folder)]
+    log = folder / filenames.METRICS
+    if not (was_claimed and log.is_file() and not log.stat().st_size):
+        reserved.append(log.name)
+    _refuse_taken(folder, reserved if was_claimed else [*reserved, *_SETUP])
+
+
+def _refuse_taken(folder: Path, names: Iterable[str]) -> None:
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
         message = f"{folder} holds {wording.some(taken)} that ckpt train did not write."
-        raise CkptError("output-exists", message, elsewhere)
+        raise CkptError("output-exists", message, "Choose another output_dir.")
+
+
+def _release(folder: Path, existed: bool) -> None:
+    with contextlib.suppress(OSError):  # the error that ended the run matters more
+        if not has_started(folder):
+            _remove_setup(folder)
+            disk.remove(folder / filenames.RUN_LOCK)
+            if not existed:
+                disk.remove_empty_folder(folder)
 
 
 def _remove_setup(folder: Path) -> None:
-    for name in (filenames.PARENTS, TOKENIZED, filenames.METRICS):
-        if (folder / name).exists():
-            disk.remove(folder / name)
+    """Delete the copied stages and the tokenized data, as far as they are as we wrote them."""
+    for outer in (folder / name for name in _SETUP):
+        if outer.is_dir() and not outer.is_symlink():
+            for inner in sorted(outer.iterdir()):
+                if re.fullmatch(
+                    "[0-9]+|continued|train|eval", inner.name
+                ) and ownership.is_as_written(inner):
+                    ownership.discard(inner)
+            if not any(outer.iterdir()):
+                disk.remove_empty_folder(outer)

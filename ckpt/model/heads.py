@@ -5,30 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpt import wording
-from ckpt.adapters.adapter import Adapter, FullTensor
 from ckpt.errors import CkptError
-from ckpt.model import architecture, modelconfig
+from ckpt.model import modelconfig
 from ckpt.model.draft import Draft
-from ckpt.model.parameter_map import ParameterMap, Shape
-
-HEAD_MODULES = ("classifier", "score", "qa_outputs")
+from ckpt.model.parameter_map import ParameterMap, Shape, Shapes
 
 
-def saved_head(adapter: Adapter) -> list[FullTensor]:
-    return [
-        saved
-        for saved in adapter.saved
-        if saved.side_file is None and saved.target.partition(".")[0] in HEAD_MODULES
-    ]
-
-
-def set_labels(draft: Draft, adapter: Adapter) -> None:
-    """The adapter stores no labels, so their number comes from the rows of its head."""
-    rows = [saved.tensor.shape[0] for saved in saved_head(adapter) if len(saved.tensor.shape) == 2]
+def set_labels(draft: Draft, head: Shapes) -> None:
+    """Make the number of labels in the config that of the head's rows."""
+    rows = {name: shape[0] for name, shape in head.items() if len(shape) == 2}
     if not rows:
         return
-    last = [s for s in saved_head(adapter) if s.target.endswith("out_proj.weight")]
-    labels = last[0].tensor.shape[0] if last else min(rows)
+    last = (number for name, number in rows.items() if name.endswith("out_proj.weight"))
+    labels = next(last, min(rows.values()))
     if labels != len(draft.config.get("id2label") or range(draft.config.get("num_labels") or 2)):
         draft.config["id2label"] = {str(n): f"LABEL_{n}" for n in range(labels)}
         draft.config["label2id"] = {f"LABEL_{n}": n for n in range(labels)}
@@ -45,7 +34,7 @@ def change_class(draft: Draft, parameters: ParameterMap) -> None:
     before = modelconfig.architecture(draft.config)
     if parameters.model_class in (None, before):
         return
-    old = architecture.describe(before, draft.config, parameters.shapes) if before else None
+    old = draft.describe(before, draft.config, parameters.shapes) if before else None
     dropped = sorted(old.used_keys() - parameters.used_keys()) if old else []
     dropped = [key for key in dropped if draft.recipes.pop(key, None)]
     draft.config["architectures"] = [parameters.model_class]
@@ -55,7 +44,7 @@ def change_class(draft: Draft, parameters: ParameterMap) -> None:
     )
 
 
-def resize_vocabulary(draft: Draft, adapter: Adapter, parameters: ParameterMap, rows: int) -> None:
+def resize_vocabulary(draft: Draft, adapter_name: str, parameters: ParameterMap, rows: int) -> None:
     """Bring the config, and the tensors that the adapter did not save, to `rows` tokens."""
     before = modelconfig.vocabulary_size(draft.config)
     for section in modelconfig.text_sections(draft.config):
@@ -63,7 +52,7 @@ def resize_vocabulary(draft: Draft, adapter: Adapter, parameters: ParameterMap, 
     draft.note(f"The vocabulary goes from {before:,} to {rows:,} tokens.")
 
     shapes = draft.shapes()
-    described = parameters.model_class and architecture.describe(
+    described = parameters.model_class and draft.describe(
         parameters.model_class, draft.config, shapes
     )
     if described:
@@ -83,7 +72,7 @@ def resize_vocabulary(draft: Draft, adapter: Adapter, parameters: ParameterMap, 
         if shape > shapes[key] and key != "final_logits_bias":
             raise CkptError(
                 "vocab-mismatch",
-                f"{adapter.name} has {rows:,} tokens, but did not save {key}, which has "
+                f"{adapter_name} has {rows:,} tokens, but did not save {key}, which has "
                 f"{before:,} in {draft.name}. The new rows were made during training and are lost.",
                 "Merge into the resized model that the run started from, if it was saved. "
                 "Otherwise train again with the embedding and the head in modules_to_save.",
@@ -114,15 +103,15 @@ def add_trunk_prefix(draft: Draft, parameters: ParameterMap) -> None:
 
 
 def check_loadable(
-    draft: Draft, adapter: Adapter, parameters: ParameterMap, base_config: dict[str, object]
+    draft: Draft, adapter_name: str, parameters: ParameterMap, base_config: dict[str, object]
 ) -> None:
     """Raise if transformers would now find a tensor missing or misshapen that it did not before."""
     base_class = modelconfig.architecture(base_config) or parameters.model_class
     model_class = modelconfig.architecture(draft.config) or parameters.model_class
     if not (parameters.model_class and base_class and model_class):
         return
-    after = architecture.describe(model_class, draft.config, draft.shapes())
-    before = architecture.describe(base_class, base_config, parameters.shapes)
+    after = draft.describe(model_class, draft.config, draft.shapes())
+    before = draft.describe(base_class, base_config, parameters.shapes)
     if after is None:
         return
     known = before.faults() if before else {}
@@ -133,12 +122,12 @@ def check_loadable(
             raise CkptError(
                 "saved-module-missing",
                 f"A {model_class} needs {name}, which is neither in {draft.name} nor in "
-                f"{adapter.name}. It was random during training, and is lost.",
+                f"{adapter_name}. It was random during training, and is lost.",
                 "Train again with that module in modules_to_save.",
             )
         raise CkptError(
             "base-mismatch",
-            f"With {adapter.name} merged, {name} would be {wording.shape(fault)}, and the config "
+            f"With {adapter_name} merged, {name} would be {wording.shape(fault)}, and the config "
             f"of {draft.name} calls for {wording.shape(after.expected[name])}.",
             "Give the model that it was trained on with --base.",
         )
