@@ -39,7 +39,7 @@ def findings() -> list[str]:
         lines += ["", f"## {family}", "", "| Code | Severity | Meaning | Other tools say |"]
         lines.append("|---|---|---|---|")
         for name, code in codes.items():
-            severity = code.severity + ", *allowable*" * ALLOWABLE in code.policies
+            severity = code.severity + (", *allowable*" if ALLOWABLE in code.policies else "")
             seen = f'"{code.seen_as}"' if code.seen_as else ""
             lines.append(f"| `{name}` | {severity} | {code.meaning} | {seen} |")
     return lines

@@ -30,10 +30,11 @@ def watching_inputs(command: Callable[Arguments, Result]) -> Callable[Arguments,
                     inputs.raise_if_changed()
                     return result
                 except Exception as error:  # a file that vanishes can surface as anything
-                    if (folder := inputs.changed_folder()) is None:
+                    if (change := inputs.first_change()) is None:
                         raise
+                    folder, file = change
                     if not watch.rotates(folder):
-                        raise changed(folder) from error
+                        raise changed(file) from error
             attempts += 1
             if attempts >= _ATTEMPTS and time.monotonic() > deadline:
                 message = f"The run in {folder.parent} replaces checkpoints before one can be read."

@@ -28,15 +28,18 @@ class Watch:
     notes: list[str] = field(default_factory=list)  # on earlier attempts
     folders: dict[Path, list[Source]] = field(default_factory=dict)
 
-    def changed_folder(self) -> Path | None:
+    def first_change(self) -> tuple[Path, Path] | None:
+        """A folder that is not as it was, and the file in it that shows that."""
         for folder, files in self.folders.items():
-            if not folder.is_dir() or not all(each.is_unchanged for each in files):
-                return folder
+            if not folder.is_dir():
+                return folder, folder
+            if file := next((each for each in files if not each.is_unchanged), None):
+                return folder, file.path
         return None
 
     def raise_if_changed(self) -> None:
-        if folder := self.changed_folder():
-            raise changed(folder)
+        if change := self.first_change():
+            raise changed(change[1])
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
