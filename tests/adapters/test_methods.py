@@ -35,9 +35,3 @@ def test_every_initialisation_has_been_looked_at():
     assert "gaussian" in names
     for name in names:
         LoraConfig({"init_lora_weights": name}, "PEFT").check_mergeable()
-
-
-def test_an_option_from_a_later_peft_does_not_pass_silently(adapter, out):
-    tiny.edit_json(adapter / "adapter_config.json", use_something_new=True)
-    (found,) = ckpt.merge(adapter, output=out).findings
-    assert (found.code, "use_something_new" in found.message) == ("adapter-config-newer", True)

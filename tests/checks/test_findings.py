@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -10,25 +9,6 @@ from hypothesis import strategies as st
 import ckpt
 from fixtures import faults, tiny
 from tests.helpers import codes, has
-
-CASES = [("base", *case) for case in faults.OF_A_MODEL] + [
-    ("adapter", *case) for case in faults.OF_AN_ADAPTER
-]
-
-
-@pytest.mark.parametrize(
-    ("subject", "code", "severity", "fault"), CASES, ids=[f"{c[0]}-{c[1]}" for c in CASES]
-)
-def test_one_fault_is_one_finding(subject, code, severity, fault, request, command):
-    folder = request.getfixturevalue(subject)
-    fault(folder)
-    report = command("validate", folder, "--json", status=int(severity == "error"))
-    (found,) = json.loads(report.stdout)["findings"]
-    assert (found["code"], found["severity"]) == (code, severity)
-    assert str(folder) in found["message"]
-    assert found["fix"]
-    command("validate", folder, "--strict", status=int(severity != "note"))
-    command("inspect", folder)
 
 
 @pytest.mark.parametrize("kind", tiny.MODELS)

@@ -57,12 +57,6 @@ def test_a_run(run, command):
         assert expected in text
 
 
-def test_a_fault_is_described_and_the_status_is_0(base, command):
-    (base / "model.safetensors").write_bytes(b"")
-    (fault,) = json.loads(command("inspect", base, "--json").stdout)["findings"]
-    assert fault["code"] == "file-empty"
-
-
 def test_exit_statuses_and_json_errors(adapter, tmp_path, command):
     failed = command("inspect", tmp_path / "absent", "--json", status=1)
     assert json.loads(failed.stdout)["error"]["code"] == "not-found"

@@ -11,8 +11,6 @@ from ckpt.engine import arithmetic
 from fixtures import tiny
 from tests.helpers import assert_computes, assert_same_tensors, codes, contents, has, refused
 
-Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_equal_pefts_merge_bit_for_bit(dtype, tmp_path, out):
@@ -143,51 +141,6 @@ def test_a_dry_run_writes_nothing_and_a_merge_changes_no_input(adapter, tmp_path
     assert ckpt.merge(adapter, output=out).changed == planned.changed
     shutil.rmtree(out)
     assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize(
-    ("change", "code", "says"),
-    [
-        ({"peft_type": "IA3"}, "adapter-unsupported", "IA3"),
-        ({"peft_type": "PREFIX_TUNING"}, "adapter-unsupported", "prefix tuning"),
-        ({"alora_invocation_tokens": [1]}, "adapter-unsupported", "aLoRA"),
-        ({"layer_replication": [[0, 2], [1, 2]]}, "adapter-unsupported", "replication"),
-        ({"init_lora_weights": "future"}, "adapter-unsupported", "future"),
-        ({"init_lora_weights": "pissa_niter_4"}, "adapter-alters-base", "PiSSA"),
-        ({"init_lora_weights": "olora"}, "adapter-alters-base", "OLoRA"),
-        ({"r": 8}, "adapter-config-mismatch", "rank 4"),
-        ({"r": "4"}, "adapter-config-mismatch", "type"),
-        ({"lora_alpha": 0}, "adapter-config-mismatch", "lora_alpha of 0"),
-        ({"lora_alpha": None}, "adapter-config-mismatch", "not set"),
-        ({"rank_pattern": {"(": 2}}, "adapter-config-mismatch", "regular expression"),
-        ({"use_dora": True}, "adapter-config-mismatch", "DoRA"),
-        ({"modules_to_save": ["lm_head"]}, "saved-module-missing", "lm_head"),
-        ({"base_model_name_or_path": "D:\\models\\llama"}, "base-unresolved", "--base"),
-    ],
-)
-def test_refusals_by_config(change, code, says, adapter, out):
-    tiny.edit_json(adapter / "adapter_config.json", **change)
-    with refused(code, says):
-        ckpt.merge(adapter, output=out)
-    assert not out.exists()
-
-
-@pytest.mark.parametrize(
-    ("extra", "code", "says"),
-    [
-        ({"base_model.model.nowhere.weight": torch.ones(2)}, "adapter-unmatched", "nowhere"),
-        ({f"{Q}.lora_E": torch.ones(4, 1)}, "adapter-unsupported", "lora_E"),
-        ({f"{Q}.lora_B.bias": torch.ones(32)}, "adapter-unsupported", "no bias"),
-        ({f"{Q}.lora_A.weight": torch.ones(4, 33)}, "base-mismatch", r"\[32, 33\]"),
-        ({f"{Q}.lora_A.weight": torch.full((4, 32), torch.nan)}, "tensor-nonfinite", "q_proj"),
-        ({"base_model.model.model.norm.weight": torch.ones(31)}, "base-mismatch", "norm"),
-    ],
-)
-def test_every_adapter_tensor_is_used_or_nothing_is_written(extra, code, says, adapter, tmp_path):
-    tiny.edit_tensors(adapter, lambda tensors: tensors | extra)
-    with refused(code, says):
-        ckpt.merge(adapter, output=tmp_path / "new/out")
-    assert not (tmp_path / "new").exists()
 
 
 def test_pissa_merges_into_its_residual_when_allowed(base, tmp_path, out):

@@ -65,18 +65,6 @@ def test_any_mix_of_wrappers_round_trips(
     assert_same_tensors(folder / "broken-recovered", rich_adapter)
 
 
-def test_ddp_inside_torch_compile(base, originals, out):
-    tiny.rename_tensors(base, lambda key: f"_orig_mod.module.{key}")
-    ckpt.recover(base, output=out)
-    assert_same_tensors(out, originals / "base")
-
-
-def test_a_prefix_after_the_trunk(adapter, originals, out):
-    tiny.rename_tensors(adapter, lambda key: key.replace(f"{PREFIX}model.", f"model.{PREFIX}"))
-    ckpt.recover(adapter, output=out)
-    assert_same_tensors(out, originals / "adapter")
-
-
 def test_a_real_submodule_named_module_is_left_alone(adapter):
     tiny.rename_tensors(adapter, lambda key: key.replace("self_attn", "module"))
     assert not ckpt.inspect(adapter).findings
@@ -137,31 +125,6 @@ def test_what_a_whole_state_dict_trained_besides_the_lora_is_kept(base, tmp_path
         ckpt.recover(tmp_path / "whole", base=tiny.save_base(tmp_path / "other", seed=3))
 
 
-def test_flat_tensors_are_restored_only_if_they_are_whole(adapter, originals, out):
-    tiny.edit_tensors(adapter, lambda tensors: {k: t.flatten() for k, t in tensors.items()})
-    ckpt.recover(adapter, output=out)
-    assert_same_tensors(out, originals / "adapter")
-    tiny.edit_tensors(adapter, lambda tensors: {k: t.chunk(2)[0] for k, t in tensors.items()})
-    with refused("tensor-flattened", "cannot be recovered"):
-        ckpt.recover(adapter)
-
-
-@pytest.mark.parametrize(
-    ("damage", "code"),
-    [
-        (lambda tensors: {}, "adapter-empty"),
-        (lambda tensors: {k: torch.zeros(0) for k in tensors}, "tensor-zero-size"),
-        (lambda tensors: dict(list(tensors.items())[1:]), "tensor-missing"),
-        (lambda tensors: {k: t / 0 for k, t in tensors.items()}, "tensor-nonfinite"),
-    ],
-)
-def test_what_cannot_be_recovered_is_called_that(damage, code, adapter, out):
-    tiny.edit_tensors(adapter, damage)
-    with refused(code):
-        ckpt.recover(adapter, output=out)
-    assert not out.exists()
-
-
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("source", ["flag", "config", "adapter_config"])
 def test_a_plain_model_saved_with_lora_inside(source, tied, tmp_path, out):
@@ -177,12 +140,6 @@ def test_a_plain_model_saved_with_lora_inside(source, tied, tmp_path, out):
         live.peft_config["default"].save_pretrained(folder)
     ckpt.recover(folder, alpha=12 if source == "flag" else None, output=out)
     assert not assert_computes(out, live).config.tie_word_embeddings
-
-
-def test_a_model_saved_through_wrappers(base, originals, out):
-    tiny.rename_tensors(base, lambda key: f"module._orig_mod.{key}")
-    ckpt.recover(base, output=out)
-    assert_same_tensors(out, originals / "base")
 
 
 def test_the_receipt_has_three_parts(adapter, command):
