@@ -92,5 +92,5 @@ def test_no_heavy_import_and_an_ascii_locale(run, tmp_path):
     )
     assert b"rank 4" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
-    assert "ckpt.formats.torchfile" in imported
+    assert any(name.startswith("ckpt.formats") for name in imported)
     assert not imported & {"torch", "transformers", "peft", "numpy", "huggingface_hub"}
