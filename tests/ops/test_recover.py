@@ -1,7 +1,9 @@
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -12,6 +14,7 @@ from tests.helpers import (
     assert_computes,
     assert_same_outputs,
     assert_same_tensors,
+    contents,
     load_adapter,
     refused,
 )
@@ -91,11 +94,47 @@ def test_a_lost_config_is_rebuilt_once_alpha_is_given(lora, tmp_path, out):
 
 @pytest.mark.parametrize("wrong", [{"r": 16}, {"lora_alpha": 0}])
 def test_a_wrong_config_is_replaced(wrong, adapter, base, originals, out):
-    tiny.edit_json(adapter / "adapter_config.json", **wrong)
+    tiny.edit_json(adapter / "adapter_config.json", task_type="CAUSAL_LM", **wrong)
     with refused("adapter-config-mismatch", "--alpha"):
         ckpt.recover(adapter, output=out)
     ckpt.recover(adapter, alpha=12, output=out)
     assert_same_outputs(load_adapter(base, out), load_adapter(base, originals / "adapter"))
+    config = tiny.read_json(out / "adapter_config.json")
+    assert (config["task_type"], config["base_model_name_or_path"]) == ("CAUSAL_LM", str(base))
+
+
+def test_an_adapter_becomes_a_model_with_the_given_alpha(adapter, base, out):
+    live = load_adapter(base, adapter)
+    tiny.edit_json(adapter / "adapter_config.json", lora_alpha=1)
+    assert ckpt.recover(adapter, kind="model", alpha=12, output=out).kind == "model"
+    assert_computes(out, live)
+
+
+def test_a_recovered_adapter_stands_in_for_the_broken_one(adapter, base, tmp_path, out):
+    tiny.tokenizer(eos_token="<|start|>").save_pretrained(adapter)
+    tiny.rename_tensors(adapter, lambda key: f"module.{key}")
+    moved = base.rename(tmp_path / "moved")
+    ckpt.recover(adapter, base=moved, output=out)
+    assert tiny.read_json(out / "adapter_config.json")["base_model_name_or_path"] == str(moved)
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(out).eos_token == "<|start|>"
+
+
+@pytest.mark.parametrize("subject", ["base", "adapter"])
+def test_a_dry_run_lists_the_files_and_writes_none(subject, request, tmp_path, out):
+    folder = request.getfixturevalue(subject)
+    before = contents(tmp_path)
+    planned = ckpt.recover(folder, output=out, dry_run=True)
+    assert contents(tmp_path) == before
+    ckpt.recover(folder, output=out)
+    assert set(planned.files) == {file.name for file in out.iterdir()}
+
+
+@pytest.mark.parametrize("subject", ["base", "adapter"])
+def test_another_dtype_is_torchs_own_rounding(subject, request, out):
+    folder = request.getfixturevalue(subject)
+    ckpt.recover(folder, dtype="bfloat16", output=out)
+    expected = {name: tensor.bfloat16() for name, tensor in tiny.read_tensors(folder).items()}
+    torch.testing.assert_close(tiny.read_tensors(out), expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("file", ["adapter_model.bin", "pytorch_model.bin"])
@@ -123,6 +162,58 @@ def test_what_a_whole_state_dict_trained_besides_the_lora_is_kept(base, tmp_path
     assert_same_outputs(load_adapter(base, out), live)
     with refused("base-mismatch"):
         ckpt.recover(tmp_path / "whole", base=tiny.save_base(tmp_path / "other", seed=3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_module_trained_besides_the_lora_is_kept_whole_and_alone(dtype, tmp_path, out):
+    """Its bias did not move, and the base may be stored in fewer bits than the run had."""
+    base = tiny.save_base(tmp_path / "base", "qwen2", dtype=dtype)
+    live = tiny.save_adapter(tmp_path / "whole", base)
+    lora = tiny.read_tensors(tmp_path / "whole").keys()
+    module = f"{PREFIX}model.layers.1.self_attn.k_proj"
+    live.get_submodule(module).weight.data += 0.3 * torch.randn(16, 32)
+    save_file(live.state_dict(), tmp_path / "whole/adapter_model.safetensors")
+    ckpt.recover(tmp_path / "whole", output=out)
+    assert tiny.read_tensors(out).keys() - lora == {f"{module}.weight", f"{module}.bias"}
+    assert_same_outputs(load_adapter(base, out), live)
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_trained_biases_are_kept_from_a_whole_state_dict_without_its_base(bias, tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", "qwen2")
+    live = tiny.save_adapter(tmp_path / "whole", base, bias=bias)
+    save_file(live.state_dict(), tmp_path / "whole/adapter_model.safetensors")
+    tiny.edit_json(tmp_path / "whole/adapter_config.json", base_model_name_or_path="/gone/base")
+    ckpt.recover(tmp_path / "whole", output=out)
+    assert_same_outputs(peft.PeftModel.from_pretrained(tiny.load(base), out), live)
+
+
+def put_lora_inside(folder, **lora):
+    live = tiny.adapt(tiny.load(folder), **lora)
+    tiny.edit_tensors(folder, lambda _: live.state_dict())
+    return live
+
+
+def test_the_strength_of_a_lora_inside_follows_a_recorded_rslora(base, out):
+    live = put_lora_inside(base, use_rslora=True)
+    tiny.edit_json(base / "config.json", lora_config={"lora_alpha": 12, "use_rslora": True})
+    assert not ckpt.recover(base, output=out).assumed
+    assert_computes(out, live)
+
+
+def test_the_strength_that_is_given_overrules_a_config_beside_the_model(base, out):
+    live = put_lora_inside(base)
+    live.peft_config["default"].save_pretrained(base)
+    tiny.edit_json(base / "adapter_config.json", lora_alpha=1)
+    ckpt.recover(base, alpha=12, output=out)
+    assert_computes(out, live)
+
+
+def test_an_alpha_recorded_for_another_rank_is_not_taken(base, out):
+    put_lora_inside(base)
+    tiny.edit_json(base / "config.json", lora_config={"r": 64, "lora_alpha": 128})
+    with refused("alpha-unknown"):
+        ckpt.recover(base, output=out)
 
 
 @pytest.mark.parametrize("tied", [False, True])

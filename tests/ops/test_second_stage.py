@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import ckpt
+from fixtures import faults, tiny
 from fixtures import self_wrapping as towers
-from fixtures import tiny
 from tests.helpers import assert_same_tensors, codes, refused
 
 
@@ -73,6 +73,25 @@ def test_the_lora_pulled_out_with_the_trained_projector(origin, tmp_path, out):
     assert tiny.read_json(out / "adapter_config.json")["modules_to_save"] == ["mlp1"]
     restored = peft.PeftModel.from_pretrained(towers.load(origin)[0], out)
     torch.testing.assert_close(towers.logits(restored), towers.logits(live))
+
+
+def test_the_lora_of_one_tower_does_not_spread_to_the_other(origin, tmp_path, out):
+    """Both have a `q_proj`, and the config beside the model names it for one of them."""
+    live = towers.train_stage(origin, tmp_path / "stage1", 4, 0)
+    live.language_model.peft_config["default"].save_pretrained(tmp_path / "stage1")
+    ckpt.recover(tmp_path / "stage1", kind="adapter", base=origin, output=out)
+    restored = peft.PeftModel.from_pretrained(towers.load(origin)[0], out)
+    assert peft.get_peft_model_state_dict(restored).keys() == tiny.read_tensors(out).keys()
+    torch.testing.assert_close(towers.logits(restored), towers.logits(live))
+
+
+def test_a_stage_1_that_stage_2_did_not_start_from_is_refused(origin, tmp_path, out):
+    towers.train_stage(origin, tmp_path / "stage1")
+    towers.train_stage(tmp_path / "stage1", tmp_path / "stage2")
+    faults.tensors(lambda name, t: 2 * t if "base_layer" in name else t)(tmp_path / "stage1")
+    with refused("base-mismatch", "did not start from"):
+        ckpt.recover(tmp_path / "stage2", previous=tmp_path / "stage1", output=out)
+    assert not out.exists()
 
 
 def test_code_that_is_nowhere_is_a_warning_and_no_obstacle(origin, tmp_path, out):

@@ -4,6 +4,7 @@ import gc
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -13,9 +14,9 @@ import ckpt_trainer
 from ckpt.formats.ranks import shard_folders
 from ckpt_trainer import CheckpointCallback, newest_checkpoint
 from ckpt_trainer.distributed.ranks import Ranks
-from fixtures import elastic, sharded, tiny
+from fixtures import elastic, sharded, tiny, training
 from fixtures.processes import on_ranks
-from tests.helpers import codes, contents, refused
+from tests.helpers import codes, contents, has, refused
 
 SCHEDULE = {"lr_scheduler_type": "cosine", "warmup_steps": 1, "weight_decay": 0.1}
 
@@ -75,6 +76,61 @@ def test_a_stopped_run_goes_on_with_the_same_adam_state(lora, base, config, tmp_
     )
 
 
+@pytest.mark.parametrize("lora", [True, False])
+def test_a_run_ends_where_trainer_would_have_ended_it(lora, base, config, tmp_path):
+    """Every sample is the same, so their order does not matter. No setting has its default."""
+    text, tokenizer = "one sample, again and again", tiny.tokenizer()
+    ids = torch.tensor([*tokenizer(text).input_ids, tokenizer.eos_token_id])
+    model = tiny.load(base)
+    if lora:
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"]))
+    arguments = transformers.TrainingArguments(
+        str(tmp_path / "theirs"),
+        max_steps=8,
+        save_steps=2,
+        learning_rate=0.02,
+        lr_scheduler_type="cosine_with_min_lr",
+        lr_scheduler_kwargs={"min_lr_rate": 0.3},
+        **{"warmup_steps" if has("transformers>=5") else "warmup_ratio": 0.5},
+        weight_decay=0.3,
+        adam_beta1=0.7,
+        adam_beta2=0.8,
+        adam_epsilon=1e-3,
+        max_grad_norm=0.05,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=3,
+        report_to=[],
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    rows = [{"input_ids": ids, "labels": ids}] * 48
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    data = training.write_jsonl(tmp_path / "same.jsonl", [{"text": text}] * 48)
+
+    result = ckpt_trainer.resume(
+        tmp_path / "theirs/checkpoint-2", config=config | {"train_file": str(data)}
+    )
+
+    ours = Path(result.checkpoint)
+    expected = tiny.read_tensors(tmp_path / "theirs/checkpoint-8")
+    torch.testing.assert_close(tiny.read_tensors(ours), expected, atol=1e-5, rtol=0)
+    assert tiny.read_json(ours / "ckpt.json")["training"]["samples"] == 8 * 2 * 3
+
+
+def test_a_length_in_epochs_overrules_trainers_length_in_steps(run, config):
+    result = ckpt_trainer.resume(run / "checkpoint-2", "num_train_epochs=4", config=config)
+    assert result.step == 11  # 4 x 21 samples, 8 in a step
+
+
+def test_uneven_step_counts_are_not_taken_for_one(run, config):
+    state = torch.load(run / "checkpoint-2/optimizer.pt", weights_only=True)
+    state["state"][0]["step"] = torch.tensor(1.0)
+    torch.save(state, run / "checkpoint-2/optimizer.pt")
+    with refused("resume-weights-only", "different numbers of steps"):
+        ckpt_trainer.resume(run / "checkpoint-2", config=config)
+
+
 def test_another_learning_rate_is_reported(run, config):
     notes = elastic.watched("resume", run / "checkpoint-2", "learning_rate=0.5", config=config)[
         "notes"
@@ -114,9 +170,21 @@ def test_the_callbacks_names_prove_lora_plus(base, config, tmp_path):
     assert any("the learning rate, which was 0.005 and 0.02" in note for note in seen["notes"])
 
 
-def test_a_run_on_images_gets_its_own_trainers_command(run, base, config):
-    tiny.edit_json(base / "config.json", vision_config={})
-    with refused("wrong-kind", r"images.*trainer.train\(resume_from_checkpoint="):
+@pytest.mark.parametrize(
+    ("file", "change", "says"),
+    [
+        ("base/config.json", {"vision_config": {}}, "images"),
+        ("base/config.json", {"pre_seq_len": 8}, "prefix"),
+        ("base/config.json", {"architectures": ["LlamaForTokenClassification"]}, "Classification"),
+        ("run/checkpoint-2/adapter_config.json", {"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ("run/checkpoint-2/adapter_config.json", {"peft_type": "IA3"}, "IA3"),
+    ],
+)
+def test_another_kind_of_run_gets_its_own_trainers_command(
+    file, change, says, run, config, tmp_path
+):
+    tiny.edit_json(tmp_path / file, **change)
+    with refused("wrong-kind", rf"{says}.*trainer.train\(resume_from_checkpoint="):
         ckpt_trainer.resume(run / "checkpoint-2", config=config)
 
 
@@ -180,6 +248,19 @@ def test_the_callback_records_hashes_and_lineage(base, tmp_path, out):
         (theirs / f"checkpoint-{step}/scheduler.pt").unlink()
     with refused("file-corrupt", "never silently"), pytest.warns(UserWarning, match="Skipping"):
         newest_checkpoint(theirs)
+
+
+def test_the_callback_can_be_told_its_base(base, tmp_path, out):
+    other = tiny.save_base(tmp_path / "other", seed=5)
+    theirs = tiny.train_run(tmp_path / "theirs", base, 2, True, [CheckpointCallback(base=other)])
+    with refused("base-mismatch"):
+        ckpt.merge(theirs, base=base, output=out)
+
+
+def test_a_lora_that_learns_nothing_stops_the_run_at_step_20(base, tmp_path):
+    options = {"learning_rate": 0.0, "save_steps": 10, "per_device_train_batch_size": 1}
+    with refused("adapter-untrained", "step 20"):
+        tiny.train_run(tmp_path / "theirs", base, 30, True, [CheckpointCallback()], **options)
 
 
 def test_an_empty_adapter_stops_the_run_at_its_first_save(base, tmp_path):
