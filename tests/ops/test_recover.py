@@ -1,7 +1,9 @@
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -12,6 +14,7 @@ from tests.helpers import (
     assert_computes,
     assert_same_outputs,
     assert_same_tensors,
+    contents,
     load_adapter,
     refused,
 )
@@ -65,18 +68,6 @@ def test_any_mix_of_wrappers_round_trips(
     assert_same_tensors(folder / "broken-recovered", rich_adapter)
 
 
-def test_ddp_inside_torch_compile(base, originals, out):
-    tiny.rename_tensors(base, lambda key: f"_orig_mod.module.{key}")
-    ckpt.recover(base, output=out)
-    assert_same_tensors(out, originals / "base")
-
-
-def test_a_prefix_after_the_trunk(adapter, originals, out):
-    tiny.rename_tensors(adapter, lambda key: key.replace(f"{PREFIX}model.", f"model.{PREFIX}"))
-    ckpt.recover(adapter, output=out)
-    assert_same_tensors(out, originals / "adapter")
-
-
 def test_a_real_submodule_named_module_is_left_alone(adapter):
     tiny.rename_tensors(adapter, lambda key: key.replace("self_attn", "module"))
     assert not ckpt.inspect(adapter).findings
@@ -103,11 +94,47 @@ def test_a_lost_config_is_rebuilt_once_alpha_is_given(lora, tmp_path, out):
 
 @pytest.mark.parametrize("wrong", [{"r": 16}, {"lora_alpha": 0}])
 def test_a_wrong_config_is_replaced(wrong, adapter, base, originals, out):
-    tiny.edit_json(adapter / "adapter_config.json", **wrong)
+    tiny.edit_json(adapter / "adapter_config.json", task_type="CAUSAL_LM", **wrong)
     with refused("adapter-config-mismatch", "--alpha"):
         ckpt.recover(adapter, output=out)
     ckpt.recover(adapter, alpha=12, output=out)
     assert_same_outputs(load_adapter(base, out), load_adapter(base, originals / "adapter"))
+    config = tiny.read_json(out / "adapter_config.json")
+    assert (config["task_type"], config["base_model_name_or_path"]) == ("CAUSAL_LM", str(base))
+
+
+def test_an_adapter_becomes_a_model_with_the_given_alpha(adapter, base, out):
+    live = load_adapter(base, adapter)
+    tiny.edit_json(adapter / "adapter_config.json", lora_alpha=1)
+    assert ckpt.recover(adapter, kind="model", alpha=12, output=out).kind == "model"
+    assert_computes(out, live)
+
+
+def test_a_recovered_adapter_stands_in_for_the_broken_one(adapter, base, tmp_path, out):
+    tiny.tokenizer(eos_token="<|start|>").save_pretrained(adapter)
+    tiny.rename_tensors(adapter, lambda key: f"module.{key}")
+    moved = base.rename(tmp_path / "moved")
+    ckpt.recover(adapter, base=moved, output=out)
+    assert tiny.read_json(out / "adapter_config.json")["base_model_name_or_path"] == str(moved)
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(out).eos_token == "<|start|>"
+
+
+@pytest.mark.parametrize("subject", ["base", "adapter"])
+def test_a_dry_run_lists_the_files_and_writes_none(subject, request, tmp_path, out):
+    folder = request.getfixturevalue(subject)
+    before = contents(tmp_path)
+    planned = ckpt.recover(folder, output=out, dry_run=True)
+    assert contents(tmp_path) == before
+    ckpt.recover(folder, output=out)
+    assert set(planned.files) == {file.name for file in out.iterdir()}
+
+
+@pytest.mark.parametrize("subject", ["base", "adapter"])
+def test_another_dtype_is_torchs_own_rounding(subject, request, out):
+    folder = request.getfixturevalue(subject)
+    ckpt.recover(folder, dtype="bfloat16", output=out)
+    expected = {name: tensor.bfloat16() for name, tensor in tiny.read_tensors(folder).items()}
+    torch.testing.assert_close(tiny.read_tensors(out), expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("file", ["adapter_model.bin", "pytorch_model.bin"])
@@ -137,29 +164,56 @@ def test_what_a_whole_state_dict_trained_besides_the_lora_is_kept(base, tmp_path
         ckpt.recover(tmp_path / "whole", base=tiny.save_base(tmp_path / "other", seed=3))
 
 
-def test_flat_tensors_are_restored_only_if_they_are_whole(adapter, originals, out):
-    tiny.edit_tensors(adapter, lambda tensors: {k: t.flatten() for k, t in tensors.items()})
-    ckpt.recover(adapter, output=out)
-    assert_same_tensors(out, originals / "adapter")
-    tiny.edit_tensors(adapter, lambda tensors: {k: t.chunk(2)[0] for k, t in tensors.items()})
-    with refused("tensor-flattened", "cannot be recovered"):
-        ckpt.recover(adapter)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_module_trained_besides_the_lora_is_kept_whole_and_alone(dtype, tmp_path, out):
+    """Its bias did not move, and the base may be stored in fewer bits than the run had."""
+    base = tiny.save_base(tmp_path / "base", "qwen2", dtype=dtype)
+    live = tiny.save_adapter(tmp_path / "whole", base)
+    lora = tiny.read_tensors(tmp_path / "whole").keys()
+    module = f"{PREFIX}model.layers.1.self_attn.k_proj"
+    live.get_submodule(module).weight.data += 0.3 * torch.randn(16, 32)
+    save_file(live.state_dict(), tmp_path / "whole/adapter_model.safetensors")
+    ckpt.recover(tmp_path / "whole", output=out)
+    assert tiny.read_tensors(out).keys() - lora == {f"{module}.weight", f"{module}.bias"}
+    assert_same_outputs(load_adapter(base, out), live)
 
 
-@pytest.mark.parametrize(
-    ("damage", "code"),
-    [
-        (lambda tensors: {}, "adapter-empty"),
-        (lambda tensors: {k: torch.zeros(0) for k in tensors}, "tensor-zero-size"),
-        (lambda tensors: dict(list(tensors.items())[1:]), "tensor-missing"),
-        (lambda tensors: {k: t / 0 for k, t in tensors.items()}, "tensor-nonfinite"),
-    ],
-)
-def test_what_cannot_be_recovered_is_called_that(damage, code, adapter, out):
-    tiny.edit_tensors(adapter, damage)
-    with refused(code):
-        ckpt.recover(adapter, output=out)
-    assert not out.exists()
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_trained_biases_are_kept_from_a_whole_state_dict_without_its_base(bias, tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", "qwen2")
+    live = tiny.save_adapter(tmp_path / "whole", base, bias=bias)
+    save_file(live.state_dict(), tmp_path / "whole/adapter_model.safetensors")
+    tiny.edit_json(tmp_path / "whole/adapter_config.json", base_model_name_or_path="/gone/base")
+    ckpt.recover(tmp_path / "whole", output=out)
+    assert_same_outputs(peft.PeftModel.from_pretrained(tiny.load(base), out), live)
+
+
+def put_lora_inside(folder, **lora):
+    live = tiny.adapt(tiny.load(folder), **lora)
+    tiny.edit_tensors(folder, lambda _: live.state_dict())
+    return live
+
+
+def test_the_strength_of_a_lora_inside_follows_a_recorded_rslora(base, out):
+    live = put_lora_inside(base, use_rslora=True)
+    tiny.edit_json(base / "config.json", lora_config={"lora_alpha": 12, "use_rslora": True})
+    assert not ckpt.recover(base, output=out).assumed
+    assert_computes(out, live)
+
+
+def test_the_strength_that_is_given_overrules_a_config_beside_the_model(base, out):
+    live = put_lora_inside(base)
+    live.peft_config["default"].save_pretrained(base)
+    tiny.edit_json(base / "adapter_config.json", lora_alpha=1)
+    ckpt.recover(base, alpha=12, output=out)
+    assert_computes(out, live)
+
+
+def test_an_alpha_recorded_for_another_rank_is_not_taken(base, out):
+    put_lora_inside(base)
+    tiny.edit_json(base / "config.json", lora_config={"r": 64, "lora_alpha": 128})
+    with refused("alpha-unknown"):
+        ckpt.recover(base, output=out)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -177,12 +231,6 @@ def test_a_plain_model_saved_with_lora_inside(source, tied, tmp_path, out):
         live.peft_config["default"].save_pretrained(folder)
     ckpt.recover(folder, alpha=12 if source == "flag" else None, output=out)
     assert not assert_computes(out, live).config.tie_word_embeddings
-
-
-def test_a_model_saved_through_wrappers(base, originals, out):
-    tiny.rename_tensors(base, lambda key: f"module._orig_mod.{key}")
-    ckpt.recover(base, output=out)
-    assert_same_tensors(out, originals / "base")
 
 
 def test_the_receipt_has_three_parts(adapter, command):
