@@ -27,7 +27,7 @@ def unreadable(error: OSError) -> CkptError:
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """For public functions: a file that the system will not give us is a CkptError too."""
+    """Turn an OSError into a CkptError, for public functions."""
     try:
         yield
     except OSError as error:

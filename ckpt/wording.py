@@ -17,7 +17,7 @@ def size(size_bytes: float) -> str:
 
 
 def memory(size_bytes: float) -> str:
-    """In the binary units that GPUs are sold in and that torch reports."""
+    """Spell a size in the binary units that GPUs are sold in and that torch reports."""
     unit, scale = ("GiB", 2**30) if size_bytes >= 2**30 else ("MiB", 2**20)
     return f"{size_bytes / scale:,.1f} {unit}"
 

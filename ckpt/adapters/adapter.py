@@ -100,7 +100,7 @@ class Adapter:
 
     @property
     def untargeted(self) -> list[str]:
-        """Those of them that it does not match."""
+        """The modules that have a LoRA, and that the config leaves out."""
         adds_tied = self.config.flag("ensure_weight_tying")
         return [
             module
@@ -323,7 +323,7 @@ def _lora_layer(
 
 
 def _applied_out_proj_twice(config: LoraConfig) -> bool:
-    """PEFT did so until 0.22, and on its main branch until 0.21.1."""
+    """Whether that PEFT doubled attention's output: until 0.22, or 0.21.1 on its main branch."""
     from_main = "dev" in str(config.raw.get("peft_version"))
     return config.saved_before("0.21.1.dev0" if from_main else "0.22.0")
 
@@ -355,7 +355,7 @@ def _saved(config: LoraConfig, found: list[Entry]) -> list[FullTensor]:
 
 
 def _without_repeats(every: Iterable[FullTensor]) -> tuple[FullTensor, ...]:
-    """PEFT can save one tensor under two names. Two different values for it are an error."""
+    """Keep one of each tensor that is saved under two names. Raises if their values differ."""
     first: dict[str, FullTensor] = {}
     for saved in every:
         earlier = first.setdefault(saved.target, saved)
@@ -370,7 +370,7 @@ def _without_repeats(every: Iterable[FullTensor]) -> tuple[FullTensor, ...]:
 
 
 def identity(checkpoint: Checkpoint) -> str | None:
-    """None for a variant that trains and that we cannot merge. Raises for a faulty adapter."""
+    """The adapter's id, or None for a variant that we cannot merge. Raises for a faulty one."""
     try:
         return read(checkpoint).id
     except CkptError as error:

@@ -185,7 +185,7 @@ class LoraConfig:
         return indices
 
     def saved_before(self, version: str) -> bool:
-        """Configs without `peft_version` are older than 0.18."""
+        """Whether an older PEFT saved it. Configs without `peft_version` predate 0.18."""
         from packaging.version import InvalidVersion, Version
 
         recorded = str(self.raw.get("peft_version") or "0").partition("@")[0]
@@ -255,7 +255,7 @@ class LoraConfig:
 
 
 def wrapping_order(parameters: list[str]) -> list[str]:
-    """PEFT wraps in the order of declaration, and experts declare the down projection last."""
+    """Sort as PEFT wraps: by declaration, and experts declare the down projection last."""
     return sorted(set(parameters), key=lambda parameter: ("down" in parameter, parameter))
 
 

@@ -127,12 +127,12 @@ def _recorded(checkpoint: Checkpoint) -> Iterator[tuple[str, Json]]:
         for key, value in config.items()
         if "lora" in key or "peft" in key
     ]
-    stored_parameters = [
+    places = [
         ("config.json", config),
         *nested,
         ("ms-swift's arguments", trainers.swift_lora(checkpoint.home)),
     ]
-    for source, settings in stored_parameters:
+    for source, settings in places:
         if (
             isinstance(settings, dict)
             and type(settings.get("lora_alpha")) in (int, float)

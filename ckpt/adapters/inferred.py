@@ -20,7 +20,7 @@ PEFT_VERSION = "0.22.0"
 def config_for(
     name: str, found: list[Entry], alpha_of: Callable[[str, int], float], **known: object
 ) -> LoraConfig:
-    """`alpha_of` takes a module and its rank."""
+    """Build a config that fits these tensors. `alpha_of` takes a module and its rank."""
     leaves = adapter.group_leaves(name, found)
     needs_config = [
         stem
@@ -78,7 +78,9 @@ def saved_settings(whole: list[Key], adapted: set[str]) -> Json:
     depth = Counter(prefix for name in names for prefix in _ancestors(name)[1:])
     modules = {key.saved_module for key in whole if key.saved_module}
     has_biases = False
-    for key in (key for key in whole if not key.saved_module):
+    for key in whole:
+        if key.saved_module:
+            continue
         module, _, leaf = key.target.rpartition(".")
         if leaf == "bias" and f"{module}.weight" not in names:
             has_biases = True
@@ -94,7 +96,7 @@ def saved_settings(whole: list[Key], adapted: set[str]) -> Json:
 
 
 def _ancestors(name: str) -> list[str]:
-    """From the module that holds the tensor outwards."""
+    """The modules around a tensor, innermost first."""
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(len(parts) - 1, 0, -1)]
 

@@ -21,9 +21,7 @@ class Placement:
         self._draft, self._parameters, self._adapter = draft, parameters, adapter
 
     def find(self, name: str) -> StoredParameter:
-        stored_as = self._parameters.find(name) or StoredParameter(
-            name
-        )  # a head that only the adapter knows
+        stored_as = self._parameters.find(name) or StoredParameter(name)  # a head that is new
         if stored_as.unsupported:
             raise CkptError(
                 "adapter-unsupported",
@@ -167,7 +165,7 @@ class Placement:
         return self._is_square_conv1d(module)
 
     def _is_square_conv1d(self, module: str) -> bool:
-        """`fan_in_fan_out` records only the last layer that PEFT wrapped, so it cannot decide."""
+        """Tell a Conv1D by its siblings, as `fan_in_fan_out` records only PEFT's last layer."""
         parent, _, leaf = module.rpartition(".")
         recipes = self._draft.recipes
         for sibling in (f"{parent}.{name}" for name in CONV1D_NAMES):

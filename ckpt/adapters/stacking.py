@@ -42,9 +42,7 @@ def stack(stages: Sequence[Adapter], rank: int | None = None) -> Stacked:
 class _Sum:
     def __init__(self, stages: Sequence[Adapter]) -> None:
         self._stages = stages
-        self._layers: dict[str, list[LoraLayer]] = defaultdict(
-            list
-        )  # by the tensor that they change
+        self._layers: dict[str, list[LoraLayer]] = defaultdict(list)  # by their target
         self._whole = Draft("the stack", {}, {}, dtypes.F32)
         self._private: set[str] = set()
         self._saved_modules: set[str] = set()
@@ -181,7 +179,7 @@ class _Sum:
         self._layers.pop(name, None)
 
     def _fold(self, stage: Adapter, layer: LoraLayer) -> None:
-        """PEFT cannot put a LoRA on a saved module, so the update goes into the saved tensor."""
+        """Add a LoRA into a saved tensor, since PEFT cannot put one on a saved module."""
         recipes = self._whole.recipes
         for name in (layer.target, *([f"{layer.module}.bias"] if layer.bias else [])):
             if name in recipes:

@@ -22,7 +22,7 @@ _HEAD_NAMES = {"classifier", "score", "pre_classifier", "qa_outputs"}
 
 
 def structure(subject: Subject) -> Iterator[Finding]:
-    """The same reading that a merge does, so that the two cannot disagree."""
+    """Read the adapter as a merge does, so that the two cannot disagree."""
     if not subject.checkpoint.tensors:
         raise adapter.empty(subject.name)
     if subject.is_lora:
@@ -42,7 +42,7 @@ def structure(subject: Subject) -> Iterator[Finding]:
 
 
 def untargeted(whole: Adapter, keys: Iterable[Key]) -> Iterator[Finding]:
-    """A config that was saved through a wrapper speaks of other names, or of the last wrap only."""
+    """Report tensors that the config leaves out, unless a wrapper's names explain that."""
     if all(key.is_as_peft_writes for key in keys) and (skipped := whole.untargeted):
         yield finding(
             "adapter-config-mismatch",
@@ -64,7 +64,7 @@ def layers_by_name(subject: Subject) -> Iterator[Finding]:
 
 
 def missing_layers(whole: Adapter, base: ParameterMap | None = None) -> Iterator[Finding]:
-    """Given the base, a layer that has no such module is not missing."""
+    """Report layers that lost their LoRA or bias. The base shows which have the module at all."""
     config = whole.config
     if base and config.raw.get("bias") in ("lora_only", "all"):
         saved = {each.target for each in whole.saved}

@@ -48,7 +48,7 @@ def scan_findings(results: scan.Scans) -> Iterator[Finding]:
 
 
 def zero_body(subject: Subject) -> Iterator[Finding]:
-    """A download that reserved its space and never filled it. Healthy files cost a few bytes."""
+    """Report a download that reserved its space and never filled it, from a few samples."""
     by_file: dict[Path | None, dict[str, LazyTensor]] = defaultdict(dict)
     for name, tensor in subject.checkpoint.tensors.items():
         if tensor.elements and tensor.extents and not subject.checkpoint.is_sharded:
@@ -122,8 +122,10 @@ def untrained(subject: Subject) -> Iterator[Finding]:
 
 
 def partial_rows(subject: Subject) -> Iterator[Finding]:
+    if not subject.is_lora:
+        return
     spans = []
-    for key, tensor in subject.entries if subject.is_lora else ():
+    for key, tensor in subject.entries:
         if (
             key.role is Role.B
             and len(tensor.shape) > 1

@@ -33,7 +33,7 @@ def check(loaded: Sequence[LoadedAdapter]) -> Iterator[Finding]:
 
 
 def _within(group: list[LoadedAdapter]) -> Iterator[Finding]:
-    """At most one finding for each adapter: the most certain, and then the nearest."""
+    """Report adapters that continue another, each once: the most certain, then the nearest."""
     by_stem = [sorted(each.adapter.layers, key=lambda lora: lora.stem) for each in group]
     modules = list(zip(*by_stem, strict=True))
     modules = modules[:: 1 + len(modules) * len(group) ** 2 // _MOST_VALUES]

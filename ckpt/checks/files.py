@@ -31,7 +31,8 @@ def weights_readable(subject: Subject) -> Iterator[Finding]:
 
 def settings_readable(subject: Subject) -> Iterator[Finding]:
     marked = []
-    for path in (subject.checkpoint.folder / name for name in _SETTINGS):
+    for name in _SETTINGS:
+        path = subject.checkpoint.folder / name
         try:
             if jsonfile.read_optional(path) is not None and jsonfile.has_byte_order_mark(path):
                 marked.append(path)

@@ -42,7 +42,7 @@ def from_error(error: CkptError | OSError) -> Finding:
 def run(
     checks: Iterable[Callable[[Checked], Iterable[Finding]]], subject: Checked
 ) -> list[Finding]:
-    """A file that a check cannot read is a finding too, and is reported once."""
+    """Run the checks. A file that one cannot read is a finding too, and is reported once."""
     found: list[Finding] = []
     for check in checks:
         try:

@@ -64,14 +64,14 @@ def check(checkpoint: Checkpoint, *, with_state: bool = True) -> list[Finding]:
 
 
 def _listed_at_their_size(checkpoint: Checkpoint) -> list[Path]:
-    """The checks of headers report a wrong size."""
+    """The manifest's files that have its size. The checks of headers report the others."""
     recorded = checkpoint.manifest.files if checkpoint.manifest else {}
     sizes = {checkpoint.folder / name: record.size for name, record in recorded.items()}
     return [path for path, size in sizes.items() if path.is_file() and path.stat().st_size == size]
 
 
 def _whole_weight_files(checkpoint: Checkpoint) -> list[Path]:
-    """`shard_contents` has the others."""
+    """The weight files, unless they are rank files, which `shard_contents` checks."""
     return [] if checkpoint.is_sharded else checkpoint.weight_files
 
 

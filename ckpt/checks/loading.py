@@ -12,7 +12,7 @@ from ckpt.model import modelconfig, parameter_map, ties
 
 
 def fits_its_class(subject: Subject) -> Iterator[Finding]:
-    """Costs seconds, so it leaves the uniform decoders to `models.completeness`."""
+    """Hold the tensors against their class. That costs seconds, so uniform decoders skip it."""
     config, tensors = subject.checkpoint.config or {}, subject.model_tensors
     by_names = models.is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors)
     if by_names or models.is_quantized(tensors):

@@ -39,13 +39,13 @@ def is_quantized(tensors: Tensors) -> bool:
 
 
 def has_quantized_parts(tensors: Tensors) -> bool:
-    """Stricter, for a model that is meant to be plain now."""
+    """Whether any trace of quantization is left in a model that is meant to be plain now."""
     narrow = (t for t in tensors.values() if t.dtype.bits <= 8 and "float" in t.dtype.name)
     return is_quantized(tensors) or any(narrow)
 
 
 def is_uniform(config: Json) -> bool:
-    """A well-known decoder whose layers are all alike, so that names alone show every hole."""
+    """Whether it is a well-known decoder with layers all alike, so that names show any gap."""
     known = config.get("model_type") in parameter_map.PLAIN_MODEL_TYPES and "auto_map" not in config
     return known and (modelconfig.architecture(config) or "").endswith("ForCausalLM")
 
@@ -195,7 +195,7 @@ def _is_far_too_small(config: Json, tensors: Tensors) -> bool:
 
 
 def absent_by_name(config: Json, tensors: Collection[str]) -> list[str]:
-    """Empty where names alone cannot tell."""
+    """The tensors that the model lacks, as far as names alone can tell."""
     stack, depth = layer_stacks.stacks(tensors)["model.layers"], config.get("num_hidden_layers")
     if not is_uniform(config) or type(depth) is not int or depth > 10_000:
         return []
@@ -218,7 +218,7 @@ def absent_by_name(config: Json, tensors: Collection[str]) -> list[str]:
 
 
 def _is_between_layers(name: str, tensors: Tensors) -> bool:
-    """First and last layers often differ by design."""
+    """Whether it is in an inner layer. First and last layers often differ by design."""
 
     def shifted(step: int) -> str:
         return re.sub(r"\.([0-9]+)\.", lambda number: f".{int(number[1]) + step}.", name, count=1)

@@ -34,7 +34,7 @@ def fault(findings: Iterable[Finding], excused: Collection[str] = ()) -> Finding
 
 
 def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
-    """As opposed to the top folder of a finished run, which has the log and no state."""
+    """Whether it is a save to resume from, and not the top folder of a finished run."""
     home = checkpoint.home
     parts = parts_in(home)
     is_our_output = (home / filenames.MANIFEST).exists() and filenames.TRAINER_STATE not in parts

@@ -54,7 +54,7 @@ def _scan(source: Source, members: list[Member]) -> scan.Scan:
 
 
 def _nonfinite_by_name(shards: Shards, with_adam: bool) -> scan.Scan:
-    """Slow, so it is for naming the parameters once a scan has met such a value."""
+    """Name the parameters that are not finite. It is slow, so a scan comes first."""
     named, found = dict(shards.tensors), scan.Scan()
     if with_adam and (adam := shards.adam()):
         for kind, moments in adam.moments.items():
@@ -68,7 +68,7 @@ def _nonfinite_by_name(shards: Shards, with_adam: bool) -> scan.Scan:
 
 
 def _masters_match(shards: Shards) -> Iterator[Finding]:
-    """Stages 1 and 2 also save the rounded weights whole, which a stranger's rank cannot match."""
+    """Hold each rank's masters against the rounded weights that stages 1 and 2 save whole."""
     for name, working in shards.working.items():
         master = shards.tensors[name]
         lengths = [extent.length * 8 // master.dtype.bits for extent in master.extents]

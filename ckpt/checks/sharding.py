@@ -43,7 +43,7 @@ def tag(subject: Subject) -> Iterator[Finding]:
 
 
 def state_readable(subject: Subject) -> Iterator[Finding]:
-    """For shards that lie beside whole weights, and that only a resume needs."""
+    """Open the shards that lie beside whole weights, and that only a resume needs."""
     checkpoint = subject.checkpoint
     if checkpoint.is_sharded or checkpoint.training:
         return
@@ -64,7 +64,7 @@ def frozen_present(subject: Subject) -> Iterator[Finding]:
 
 
 def zero_size_tensors(shards: Shards) -> list[str]:
-    """Old versions of DeepSpeed do not record that a head is tied, so it proves nothing."""
+    """The tensors without values, except a head: old DeepSpeed does not record its tie."""
     return [name for name in shards.zero_size_tensors if not parameter_map.is_head(name)]
 
 
@@ -78,7 +78,7 @@ def frozen_absent(checkpoint: Checkpoint, what: str) -> Finding:
 
 
 def pointing_to_shards(checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:
-    """Values that never reached the weight file are still in the shards."""
+    """Point the fixes to the shards, where those hold values that the weight file lacks."""
     if checkpoint.is_sharded or not any(has_policy(each, IN_SHARDS) for each in findings):
         return findings
     holder = checkpoint if checkpoint.shard_folders else None

@@ -83,7 +83,7 @@ def copied_stages(run: Path) -> list[Path]:
 
 
 def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> list[LoadedAdapter]:
-    """With the earlier stages that a run of ours keeps copies of, where the base lacks them."""
+    """Add the earlier stages that the base lacks, from the copies that a run of ours keeps."""
     supplied = _ids([*(held.adapters if held else ()), *(each.stage for each in loaded)])
     complete = []
     for each in loaded:
@@ -94,7 +94,7 @@ def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> lis
             for copy in map(Checkpoint.at, kept)
             if copy.manifest and copy.manifest.lineage.adapters
         }
-        for stage in each.ancestry.adapters if each.ancestry else ():
+        for stage in (each.ancestry or Lineage()).adapters:
             if stage.id in copies and not _ids([stage]) & supplied:
                 ancestor = LoadedAdapter(copies[stage.id], lora_adapter.read(copies[stage.id]))
                 if ancestor.adapter.id != stage.id:
@@ -233,7 +233,7 @@ def _named_base(first: LoadedAdapter, base: Checkpoint) -> Iterator[Finding]:
 
 
 def _frozen_in_shards(first: LoadedAdapter, base: Checkpoint) -> list[Finding]:
-    """Shards that kept the frozen weights show what the LoRA was really trained on."""
+    """Compare the base with the frozen weights in the shards, which the LoRA was trained on."""
     shards = first.checkpoint.shards if first.checkpoint.is_sharded else None
     if shards is None or shards.trained is None:
         return []

@@ -49,7 +49,7 @@ _SHARDED_ADAPTER = (adapters.structure, adapters.settings, adapters.base_findabl
 
 
 def headers(subject: Subject) -> list[Finding]:
-    """What headers and JSON show. Of an unreadable file, what would follow is not reported."""
+    """Check headers and JSON. Of an unreadable file, what would follow is not reported."""
     checkpoint = subject.checkpoint
     specific: tuple[Check, ...] = _ADAPTER if checkpoint.kind == "adapter" else _MODEL
     if not subject.is_readable:
@@ -65,7 +65,7 @@ def for_inspect(subject: Subject) -> list[Finding]:
 
 
 def for_validate(subject: Subject, *, quick: bool) -> list[Finding]:
-    """Everything that needs no base, except for an adapter's missing layers."""
+    """Run every check that needs no base, except that for an adapter's missing layers."""
     from ckpt.checks import contents, integrity, loading, resuming, tokens
 
     checkpoint, found = subject.checkpoint, headers(subject)
@@ -83,7 +83,7 @@ def for_validate(subject: Subject, *, quick: bool) -> list[Finding]:
 
 
 def adapter_values(subject: Subject) -> list[Finding]:
-    """For an adapter that goes into an output, once its headers have passed."""
+    """Check the values of an adapter that goes into an output, once its headers have passed."""
     from ckpt.checks import contents, integrity, shard_contents
 
     checks = (contents.zero_body, contents.untrained, contents.partial_rows)
@@ -91,14 +91,14 @@ def adapter_values(subject: Subject) -> list[Finding]:
 
 
 def model_values(subject: Subject) -> list[Finding]:
-    """The same for a model, by a few samples: its hashes are checked as it is copied."""
+    """Check samples of a model's values. Its hashes are checked as it is copied."""
     from ckpt.checks import contents, shard_contents
 
     return _run(subject, shard_contents.weights, contents.zero_body)
 
 
 def for_trainer_save(subject: Subject, scans: dict[Path, Scan], with_state: bool) -> list[Finding]:
-    """For another trainer's checkpoint. No model is built, which one ZeRO-3 rank cannot do."""
+    """Check another trainer's checkpoint without building a model, which a ZeRO-3 rank cannot."""
     from ckpt.checks import contents, integrity, resuming
 
     found = headers(subject) + _run(subject, adapters.layers_by_name)

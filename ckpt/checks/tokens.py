@@ -73,7 +73,7 @@ def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator
 
 
 def not_cached(base: Checkpoint, written: Collection[str]) -> Iterator[Finding]:
-    """With the Hub out of reach, the cache may hold a base's weights and not the rest."""
+    """Warn of the companion files that a cached base lacks while the Hub is out of reach."""
     if base.snapshot is None or not base.snapshot.offline:
         return
     config, needed = base.config or {}, dict[str, tuple[str, ...]]()

@@ -31,7 +31,7 @@ class Screen:
         self._stderr = stderr
 
     def line(self, *parts: str | tuple[str, str]) -> None:
-        """Each part is text, or text and a style such as "bold red"."""
+        """Print a line. Each part is text, or text and a style such as "bold red"."""
         styled = ((part, "") if isinstance(part, str) else part for part in parts)
         click.echo(
             "".join(_styled(_printable(text), style) for text, style in styled), err=self._stderr
@@ -42,7 +42,7 @@ class Screen:
             self.line((f"  {label:<{_LABEL_WIDTH}}", "dim"), (value, style))
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
-        """`align` has "<" or ">" for each column."""
+        """Print a table. `align` has "<" or ">" for each column."""
         from rich.cells import cell_len
 
         cells = [header, *([_printable(cell) for cell in row] for row in rows)]
@@ -138,7 +138,7 @@ def _printable(text: str) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -37,7 +37,7 @@ class Written:
     measures: Measures
 
     def add(self, plan: Plan) -> None:
-        """More files, which may be made from those that have been written."""
+        """Write more files, which may be made from those that are there already."""
         _execute(plan, self.staging, Cpu(), None)
 
 
@@ -50,7 +50,7 @@ def writing(
     device: Device | None = None,
     progress: Progress | None = None,
 ) -> Iterator[Written]:
-    """The block sees the files before their commit. It may raise, or change the manifest."""
+    """Write a plan, and commit it after the block, which may raise or change the manifest."""
     with atomic.staged(target, size_bytes=plan.size_bytes, force=force) as staging:
         yield Written(staging, _execute(plan, staging, device or Cpu(), progress))
         staging.commit(plan.manifest)

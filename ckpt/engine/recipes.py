@@ -119,7 +119,7 @@ class Recipe:
 
     @classmethod
     def cast(cls, tensor: LazyTensor, dtype: DType | None) -> Recipe:
-        """Only plain floats are cast."""
+        """A copy of the tensor, in `dtype` if it is a plain float."""
         return cls(tensor, dtype if dtype and tensor.dtype.is_plain_float else tensor.dtype)
 
     @property
@@ -147,7 +147,7 @@ class Recipe:
         return Recipe(self.source, self.dtype, (*self.updates, update), columns)
 
     def as_stored(self) -> Recipe:
-        """With the rounding that writing it and reading it back would do."""
+        """Add the rounding that writing it and reading it back would do."""
         if self.is_copy or (self.updates and isinstance(self.updates[-1], Round)):
             return self
         rows = range(self.source.elements // self.columns)

@@ -120,7 +120,7 @@ def fetch_config(hub_id: HubId) -> Path:
 
 
 def _patiently(request: Callable[[], Answer]) -> Answer:
-    """huggingface-hub tries downloads again by itself, and these requests only once."""
+    """Retry a request on a server error. huggingface-hub does so only for downloads."""
     for seconds in _WAITS_SECONDS:
         try:
             return request()

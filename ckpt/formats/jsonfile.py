@@ -39,7 +39,7 @@ def parse(where: object, data: bytes) -> Json:
 
 
 def check_size(where: object, data: bytes) -> None:
-    """Before parsing, since an empty list takes three bytes in a file and seventy in memory."""
+    """Refuse too many values before parsing: an empty list grows from three bytes to seventy."""
     if len(data) > limits.JSON_VALUES:
         limits.check(where, "JSON values", sum(map(data.count, b",[{")), limits.JSON_VALUES)
 

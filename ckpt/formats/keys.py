@@ -97,7 +97,7 @@ class Key:
 
 
 def parse(names: Collection[str], base_names: Collection[str] = ()) -> dict[str, Key]:
-    """All of a file's keys at once, because only together do they show what `module.` is."""
+    """Parse all of a file's keys, since only together do they show what `module.` is."""
     is_real = any(name.startswith("module.") for name in base_names)
     all_wrapped = all(map(_STARTS_WRAPPED.match, names))
     holder = _holder(names, base_names)

@@ -34,7 +34,7 @@ class Dense:
 
 
 def dequantize(where: str, tensors: Tensors, settings: Json) -> Dense:
-    """`settings` is the model's `quantization_config`. What is not recognised stays as it is."""
+    """Decode the tensors that we recognise. `settings` is the model's `quantization_config`."""
     states = {m["weight"]: m for m in map(_STATE_4_BIT.fullmatch, tensors) if m}
     dtype = main_dtype(
         {n: t for n, t in tensors.items() if n not in states and not _BOOKKEEPING.search(n)}
@@ -118,7 +118,7 @@ def _four_bits(
 
 
 def _nested_scales(name: str, tensors: Tensors, state: Json) -> Run:
-    """Under double quantization, the scales are 8-bit codes with scales of their own."""
+    """Decode doubly quantized scales, which are 8-bit codes with scales of their own."""
     stored, outer, codes = (
         tensors[f"{name}.{part}"] for part in ("absmax", "nested_absmax", "nested_quant_map")
     )
@@ -148,7 +148,7 @@ def _int8(weight: LazyTensor, scales: Any, layout: LazyTensor | None) -> Run:
 
 
 def _fp8(weight: LazyTensor, scales: LazyTensor, block: Any) -> Run:
-    """A scale for each block of each matrix, where fused experts are a stack of matrices."""
+    """Decode FP8 with a scale for each block. Fused experts are a stack of matrices."""
     *stack, rows, columns = weight.shape
     matrices = math.prod(stack)
     is_per_matrix = not block or scales.elements == matrices

@@ -130,7 +130,7 @@ def joined(pieces: Sequence[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
 
 
 def built(build: Callable[[], bytes | memoryview]) -> Reader:
-    """For values that can only be worked out whole. They are briefly cached."""
+    """A reader of values that can only be worked out whole. They are briefly cached."""
 
     def read(buffer: memoryview, start: int) -> None:
         buffer[:] = memoryview(_built(build))[start : start + len(buffer)]

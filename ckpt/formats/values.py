@@ -129,7 +129,7 @@ def encode(numbers: NDArray[Any], dtype: DType, output: memoryview) -> None:
 
 
 def cast(source: memoryview, stored: DType, output: memoryview, wanted: DType) -> None:
-    """Without torch, which takes longer to import than most casts do."""
+    """Convert stored values without torch, which takes longer to import than most casts do."""
     for start, length in spans(len(source) * 8 // stored.bits, _TILE_ELEMENTS):
         before, after = (
             buffer[dtype.size_bytes(start) : dtype.size_bytes(start + length)]
@@ -139,7 +139,7 @@ def cast(source: memoryview, stored: DType, output: memoryview, wanted: DType) -
 
 
 def rounded(numbers: Floats, dtype: DType) -> Floats:
-    """As they would be after being stored in `dtype`."""
+    """The values as they would be after being stored in `dtype`."""
     stored = np.empty(dtype.size_bytes(numbers.size), np.uint8).data
     encode(numbers.reshape(-1), dtype, stored)
     return decode(stored, dtype).reshape(numbers.shape)

@@ -70,8 +70,8 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
     from ckpt.formats.torch import torchfile
 
     saved = torchfile.read(path)
-    for key in _ENVELOPES if isinstance(saved.root, dict) else ():
-        if isinstance(saved.root.get(key), dict):
+    for key in _ENVELOPES:
+        if isinstance(saved.root, dict) and isinstance(saved.root.get(key), dict):
             return torchfile.TorchFile(path, saved.root[key], saved.storages, {}).tensors()
     return saved.tensors()
 
@@ -91,7 +91,7 @@ def weight_map(index: Path) -> dict[str, str]:
 
 
 def stays_inside(relative: str) -> bool:
-    """Judged by spelling, not by resolving: in the Hub's cache every file links to elsewhere."""
+    """Whether a name stays in its folder, by spelling: in the Hub's cache all files are links."""
     path = PureWindowsPath(relative)  # which reads both kinds of separator, and drives
     return (
         bool(path.parts) and not path.anchor and ".." not in path.parts and relative.isprintable()

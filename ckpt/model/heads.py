@@ -89,7 +89,7 @@ def resize(draft: Draft, key: str, shape: Shape) -> None:
 
 
 def add_trunk_prefix(draft: Draft, parameters: ParameterMap) -> None:
-    """transformers 4 ignores a head that is stored beside a trunk without its prefix."""
+    """Prefix a bare trunk's names: without that, transformers 4 ignores a head beside it."""
     renames = {
         stored_as.key: name
         for name, stored_as in parameters.stored_parameters.items()

@@ -28,7 +28,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def hub_kernels(*, allowed: bool) -> Iterator[None]:
-    """transformers downloads and runs kernels from the Hub unless this switch is off."""
+    """Keep transformers from downloading and running the Hub's kernels, unless `allowed`."""
     before = os.environ.get(_KERNELS_SWITCH)
     if not allowed:
         os.environ[_KERNELS_SWITCH] = "NO"

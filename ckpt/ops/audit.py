@@ -79,12 +79,10 @@ def audit(
 
 
 def _line_up(
-    draft: Draft, merged: dict[str, LazyTensor], stored_parameters: ParameterMap
+    draft: Draft, merged: dict[str, LazyTensor], parameters: ParameterMap
 ) -> tuple[dict[str, LazyTensor], list[Fault]]:
     """The merged model's tensor for each of ours, which another writer may spell differently."""
-    in_memory = {
-        stored_parameters.translate(key): key for key in merged if key not in draft.recipes
-    }
+    in_memory = {parameters.translate(key): key for key in merged if key not in draft.recipes}
     embeddings = parameter_map.input_embeddings(draft.shapes())
     if len(embeddings) == 1 and not any(map(parameter_map.is_head, draft.recipes)):
         for head in filter(parameter_map.is_head, merged):  # a tied head that was written out
@@ -92,19 +90,13 @@ def _line_up(
     found, faults = {}, []
     for name, recipe in draft.recipes.items():
         tensor = merged.get(
-            name if name in merged else in_memory.get(stored_parameters.translate(name), "")
+            name if name in merged else in_memory.get(parameters.translate(name), "")
         )
         if tensor is None:
-            is_unused = (
-                stored_parameters.expected
-                and stored_parameters.translate(name)
-                not in stored_parameters.expected.keys() - stored_parameters.optional
-            )
-            is_tied = any(
-                name in group[1:] for group in stored_parameters.ties
-            ) and recipe == draft.recipes.get(
-                next(group[0] for group in stored_parameters.ties if name in group)
-            )
+            needed = parameters.expected.keys() - parameters.optional
+            is_unused = needed and parameters.translate(name) not in needed
+            owners = [group[0] for group in parameters.ties if name in group[1:]]
+            is_tied = owners and recipe == draft.recipes.get(owners[0])
             if recipe.updates or not (is_unused or is_tied or name.endswith("inv_freq")):
                 faults.append(Fault(name, "it is missing"))
         elif tensor.shape != recipe.shape:
@@ -146,7 +138,8 @@ class _Tally:
             exact, got, before = exact[finite], got[finite], before[finite]
         error, update = got - exact, exact - before
         self._error += _dot(error, error)
-        self._ideal += _dot(*(values.rounded(exact, self._grid) - exact,) * 2)
+        ideal_error = values.rounded(exact, self._grid) - exact
+        self._ideal += _dot(ideal_error, ideal_error)
         self._update += _dot(update, update)
         self._applied += _dot(got - before, update)
         self._size += _dot(exact, exact)
@@ -161,9 +154,9 @@ class _Tally:
         steps = self._recipe.updates
         # A tool may also round the base as it loads, the update before adding it, and DoRA's norms.
         margin = 1.05 if self._recipe.source.dtype == self._grid else 1.5
-        margin += 3 * any(isinstance(s, Rescale) for s in steps) + 0.5 * sum(
-            isinstance(s, Round) for s in steps
-        )
+        margin += sum(0.5 for step in steps if isinstance(step, Round))
+        if any(isinstance(step, Rescale) for step in steps):
+            margin += 3
         allowed = margin * ideal + self._step * update + _FP32_STEP * size
         if (
             error <= allowed

@@ -187,7 +187,7 @@ def _other_tensors(adapter: Adapter) -> Tensors:
 
 
 def _plain(tensors: Tensors) -> dict[str, LazyTensor]:
-    """Under names that no wrapper has touched, as far as those stay distinct."""
+    """The tensors under names without wrappers, as far as those stay distinct."""
     parsed = keys.parse(tensors)
     names = {n: f"{k.target}.{k.role.value}" if k.is_leaf else k.target for n, k in parsed.items()}
     if len(set(names.values())) < len(names):
@@ -208,7 +208,7 @@ def _aligned(ours: Tensors, theirs: Tensors) -> tuple[Tensors, Tensors]:
 
 
 def _only_in(these: Tensors, those: Tensors) -> set[str]:
-    """Not counting the second name of a tied weight, which only a `.bin` stores."""
+    """The names that only one side has, except a tied weight's second, which a `.bin` stores."""
     shared = {tensor for name, tensor in these.items() if name in those}
     return {name for name, tensor in these.items() if name not in those and tensor not in shared}
 

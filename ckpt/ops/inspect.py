@@ -131,7 +131,7 @@ def inspect(
 
 
 def _readable(read: Callable[[], Value]) -> Value | None:
-    """None for a faulty file, which the checks report."""
+    """Read something, or give None for a faulty file, which the checks report."""
     try:
         return read()
     except CkptError:
@@ -201,7 +201,7 @@ def _sharding(checkpoint: Checkpoint) -> ShardingInfo | None:
 
 
 def _adapter(subject: Subject) -> AdapterInfo | None:
-    """Ranks and targets come from the tensors, so that they show even without a config."""
+    """Describe an adapter by its tensors, so that ranks and targets show without a config."""
     keys = subject.keys if subject.is_readable else {}
     factors = {name: key for name, key in keys.items() if key.role in FIRST_FACTORS}
     if subject.checkpoint.kind != "adapter" and not factors:
@@ -248,7 +248,7 @@ def _training(checkpoint: Checkpoint, history: History | None) -> TrainingInfo |
 
 
 def _row(save: Save, run: Run) -> CheckpointInfo | None:
-    """None for a checkpoint that the run has just rotated away."""
+    """Describe one checkpoint of a run. None if the run has just rotated it away."""
     home, history = save.checkpoint.home, run.history
     reached = history is not None and save.step <= (history.step or 0)
     losses = (

@@ -179,7 +179,7 @@ def _resumability(checkpoint: Checkpoint, findings: list[Finding]) -> Resumabili
 
 
 def _grouped(by_checkpoint: dict[Checkpoint, list[Finding]]) -> list[Finding]:
-    """A fault that many checkpoints share is told once, for the newest of them."""
+    """Report a fault that many checkpoints share once, for the newest of them."""
     groups: dict[tuple[str, str], dict[Checkpoint, list[Finding]]] = defaultdict(
         lambda: defaultdict(list)
     )

@@ -62,7 +62,7 @@ def plan_copy(
     base_is_final: bool = False,
     dtype: DType | None = None,
 ) -> Plan:
-    """`base_is_final` keeps PEFT from redoing an initialisation that changes the base."""
+    """Plan the adapter's files. `base_is_final` keeps PEFT from changing the base once more."""
     config = config_of(adapter) | ({"init_lora_weights": True} if base_is_final else {})
     recipes = {name: Recipe.cast(tensor, dtype) for name, tensor in tensors_of(adapter).items()}
     return plan_files(config, recipes, lineage)

@@ -66,7 +66,7 @@ def read_stages(
 def complete_stages(
     loaded: Sequence[LoadedAdapter], base: Checkpoint | None, held: Lineage | None, guard: Guard
 ) -> list[LoadedAdapter]:
-    """With the earlier stages that the base lacks, once they are known to belong on it."""
+    """Add the earlier stages that the base lacks, and check that all of them belong on it."""
     complete = stages.with_ancestors(loaded, held)
     guard.report.changed += [
         f"The earlier stage {each.stage.name} comes first, from its copy in {each.checkpoint.name}."
@@ -206,13 +206,13 @@ def without_frozen(
 
 def _differing(whole: Adapter, base: Draft) -> list[adapter.FullTensor]:
     copies = tuple(saved for saved in whole.saved if saved.is_private)
-    stored_parameters = matching.match(base, replace(whole, saved=copies))
+    parameters = matching.match(base, replace(whole, saved=copies))
     originals: Tensors = {key: recipe.source for key, recipe in base.recipes.items()}
     changed = set()
     for saved in whole.saved:
-        stored_as = stored_parameters.find(saved.target)
+        stored_as = parameters.find(saved.target)
         tied = next(
-            (group for group in stored_parameters.ties if stored_as and stored_as.key in group), ()
+            (group for group in parameters.ties if stored_as and stored_as.key in group), ()
         )
         candidates = (
             stored_as.key if stored_as else None,
@@ -262,7 +262,7 @@ def _under_the_lora(whole: Adapter, changed: set[str]) -> list[str]:
 
 
 def _whole_modules(whole: Adapter, changed: set[str]) -> list[adapter.FullTensor]:
-    """PEFT restores a saved module only from all of its tensors."""
+    """Widen the changed tensors to their modules, which PEFT restores only whole."""
     modules = {name.rpartition(".")[0] for name in changed if name.endswith(".weight")}
     return [
         saved
@@ -353,7 +353,7 @@ def _unflattened(name: str, key: keys.Key, tensor: LazyTensor, config: LoraConfi
 
 
 def _prove_whole(restored: Adapter, base: Draft | None) -> None:
-    """A rank's share of a matrix can have a plausible size too, so only the base can tell."""
+    """Raise unless the base shows that flat tensors were whole, and not one rank's share."""
     if base is None:
         raise CkptError(
             "tensor-flattened",

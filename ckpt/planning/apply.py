@@ -42,7 +42,7 @@ def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None =
 
 
 def check_stages(base: Draft | None, adapters: Sequence[Adapter], guard: Guard) -> Applied | None:
-    """The same for an output that is an adapter, where the base may not be at hand."""
+    """Check stages for an output that is an adapter: on the base, if that is at hand."""
     if base is not None:
         return apply_stages(base, adapters, guard)
     guard.raise_if_blocking(each for adapter in adapters for each in missing_layers(adapter))

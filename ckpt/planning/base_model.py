@@ -38,15 +38,13 @@ class BaseModel:
     checkpoint: Checkpoint
     tensors: Tensors
     config: Json | None
-    inside: list[LoadedAdapter] = field(
-        default_factory=list
-    )  # merged before any adapter that is given
+    inside: list[LoadedAdapter] = field(default_factory=list)  # merged before any other stage
     code_folder: Path | None = None
     is_dequantized: bool = False
 
     @cached_property
     def lineage(self) -> Lineage:
-        """With any LoRA inside it merged."""
+        """The model's lineage, with any LoRA inside it as merged."""
         # Dequantized values would count as different from the original's, and not as unknown.
         own = stages.lineage_of(self.checkpoint, None if self.is_dequantized else self.tensors)
         return own.then(*(each.stage for each in self.inside))
@@ -238,7 +236,7 @@ def find_code(model: Checkpoint, origin: Checkpoint | None, guard: Guard) -> Pat
 
 
 def _named_origin(model: Checkpoint) -> Checkpoint | None:
-    """Of a Hub model, only the code and the headers are fetched."""
+    """The model that this one names as its origin. From the Hub, only its code and headers."""
     name = bases.recorded_name(model)
     if name and (folder := locate.local_base(name, model.folder)):
         return Checkpoint.at(folder)

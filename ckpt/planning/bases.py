@@ -59,7 +59,7 @@ def required(spec: PathLike | None, adapter: Checkpoint) -> Checkpoint:
 
 
 def if_at_hand(spec: PathLike | None, source: Checkpoint) -> Checkpoint | None:
-    """For work that a base improves but that is not worth a download."""
+    """The base if it is given or on this machine, for work that is not worth a download."""
     if spec is not None:
         return given(spec, source)
     base = named_by(source, download=False)

@@ -53,7 +53,7 @@ def dequantized(base: Checkpoint, tensors: Tensors) -> tuple[Dense | None, Findi
 
 
 def _conv1d_weights(base: Checkpoint, stored: Tensors, dense: Dense) -> list[str] | None:
-    """transformers transposes these before bitsandbytes quantizes them. None if it is unknown."""
+    """The weights that transformers transposed for bitsandbytes. None if that is unknown."""
     config, shapes = base.config or {}, {name: t.shape for name, t in dense.tensors.items()}
     unpacked = [name for name, tensor in dense.tensors.items() if tensor != stored[name]]
     if plain(config, shapes, ()):
@@ -127,7 +127,9 @@ def _other_spelling(adapter: Adapter, parameters: ParameterMap) -> str | None:
             .removeprefix("model.")
         )
 
-    for name in adapter.targets if parameters.model_class else ():
+    if parameters.model_class is None:
+        return None
+    for name in adapter.targets:
         stored_as = parameters.find(name)
         if stored_as is None or stored_as.key not in (None, *parameters.shapes):
             continue

@@ -124,7 +124,7 @@ def _no_config(source: Checkpoint, *flags: str) -> CkptError:
 def _unwrapped(
     tensors: Tensors, lacking_from: Callable[[Tensors], list[str] | None], guard: Guard
 ) -> tuple[Tensors, list[str] | None]:
-    """Without the prefix of a module that held the model in training, and what is absent then."""
+    """Strip the prefix of a module that held the model. Also returns what is absent then."""
     best, absent, prefix, removed = tensors, lacking_from(tensors), "", ""
     for part in next(iter(tensors), "").split(".")[:-1]:
         prefix += f"{part}."
@@ -156,18 +156,16 @@ def _on_top_of(base: Checkpoint, source: Checkpoint, tensors: Tensors, guard: Gu
         FullTensor(name, name, tensor, is_private=False) for name, tensor in tensors.items()
     )
     applied = apply_stages(draft, [Adapter(source.name, LoraConfig({}, source.name), (), saved)])
-    draft, stored_parameters = applied.draft, applied.parameters
+    draft, parameters = applied.draft, applied.parameters
     given = {
         key
-        for stored_as in filter(None, map(stored_parameters.find, tensors))
+        for stored_as in filter(None, map(parameters.find, tensors))
         for key in stored_as.stored_keys
     }
-    given.update(*(group for group in stored_parameters.ties if given.intersection(group)))
-    lacking = stored_parameters.used_keys() - given
+    given.update(*(group for group in parameters.ties if given.intersection(group)))
+    lacking = parameters.used_keys() - given
     taken = [
-        key
-        for key in stored_parameters.shapes
-        if key in lacking and key.endswith((".weight", ".bias"))
+        key for key in parameters.shapes if key in lacking and key.endswith((".weight", ".bias"))
     ]
     if taken and source.shards and source.shards.has_frozen:
         message = f"{base.name} has {wording.some(taken)}, and the model in {source.name} had not."
@@ -202,7 +200,7 @@ def _check_fit(draft: Draft, configured: str, shards: Shards, guard: Guard) -> N
 
 
 def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> None:
-    """Unasked, only master weights are narrowed: a router's bias or a running mean may be fp32."""
+    """Narrow only master weights, unless asked: a router's bias or a running mean may be fp32."""
     saved = set(shards.tensors.values())
     buffers = {shards.tensors[name] for name in shards.buffers if name in shards.tensors}
     as_stored = buffers if shards.has_masters else saved
@@ -215,7 +213,7 @@ def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> Non
 
 
 def _drop_tied_head(draft: Draft) -> None:
-    """Any other second name stays, because only the model's code knows if it ties them again."""
+    """Drop a tied head. Other second names stay: only the model's code knows of their ties."""
     if modelconfig.lookup(draft.config, "tie_word_embeddings") is True:
         embeddings = [
             draft.recipes[name].source for name in parameter_map.input_embeddings(draft.shapes())

@@ -36,7 +36,7 @@ class FileWriter:
         self._size = self._flushed = self._released = 0
 
     def write(self, data: bytes | memoryview, origin: Extent | None = None) -> None:
-        """`origin` is where these same bytes are in a file that they may be cloned from."""
+        """Append bytes. `origin` is where they are in a file that they may be cloned from."""
         self._hash.update(data)
         rest, block = memoryview(data), disk.CLONE_BLOCK_BYTES
         head = -self._size % block

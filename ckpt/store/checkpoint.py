@@ -81,7 +81,7 @@ class Checkpoint:
 
     @cached_property
     def _stored(self) -> dict[str, LazyTensor] | CkptError:
-        """A refusal is kept too: several checks ask, and a huge pickle takes seconds to refuse."""
+        """The file's tensors or its refusal, which is cached too: a huge pickle takes seconds."""
         assert self.weights is not None
         try:
             return weights.read(self.weights)
@@ -109,7 +109,7 @@ class Checkpoint:
 
     @property
     def training(self) -> Training | None:
-        """For a checkpoint of our own trainer."""
+        """Where it stands in its run, if our own trainer saved it."""
         return self.manifest.training if self.manifest else None
 
     @cached_property

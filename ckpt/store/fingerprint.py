@@ -75,7 +75,7 @@ def _decode(encoded: str) -> values.Floats:
 
 
 def agree(first: values.Floats, second: values.Floats) -> NDArray[np.bool_]:
-    """Equal, or no further apart than a cast to 16 bits puts a number from its original.
+    """Which values are equal, or no further apart than a cast to 16 bits would leave them.
 
     Going by the values and not the stored dtype, an fp32 copy of bf16 weights counts as bf16.
     """

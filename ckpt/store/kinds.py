@@ -14,7 +14,7 @@ Kind = Literal["model", "adapter", "weights", "empty"]
 
 
 def of_file(file: Path, tensors: Tensors | None) -> Kind:
-    """`tensors` is None for a file that cannot be read."""
+    """Classify a weight file. `tensors` is None if it cannot be read."""
     named_as_model = file.name in weights.MODEL_FILES
     if tensors is None:
         return "model" if named_as_model else "weights"
@@ -29,7 +29,7 @@ def of_file(file: Path, tensors: Tensors | None) -> Kind:
 
 
 def adapter_in(shards: Shards) -> dict[str, LazyTensor]:
-    """Empty unless the run trained a LoRA and nothing that an adapter could not hold."""
+    """The adapter's tensors, if the run trained a LoRA and nothing that one could not hold."""
     tensors, trained = shards.tensors, shards.trained
     parsed = keys.parse(tensors)
     if not any(parsed[name].role in FIRST_FACTORS for name in trained or tensors):

@@ -17,7 +17,7 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run, is_ours, named_adapters, open_folder
 
 _SEARCH_DEPTH = 4  # ms-swift 2 nests a run three deep
-_NEVER_SEARCHED = ("node_modules", "site-packages", "venv", "__pycache__", "wandb")
+_NEVER_SEARCHED = ("node_modules", "site-packages", "venv", "__pycache__", "wandb", "parents")
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def recorded_base(
 
 
 def local_base(recorded: str, near: Path) -> Path | None:
-    """A relative base is relative to where training started: here, or somewhere above the run."""
+    """Find a recorded base here. A relative one is tried from each folder above the run too."""
     spelled = PureWindowsPath(recorded)
     path = Path(recorded) if spelled.anchor else Path(*spelled.parts)
     starts = [Path(), *(() if spelled.anchor else paths.real(near).parents)]
@@ -171,7 +171,7 @@ def local_base(recorded: str, near: Path) -> Path | None:
 
 
 def after_move(name: str, old_run: str, run: Path) -> str:
-    """An input that is gone from its absolute path may have moved together with the run."""
+    """Find an input that is gone from its absolute path, if it moved together with the run."""
     if not Path(name).is_absolute() or Path(name).exists():
         return name
     with contextlib.suppress(ValueError):  # on another drive
@@ -211,7 +211,7 @@ def _noted(found: Checkpoint, note: str) -> Checkpoint:
 
 
 def _as_hub_id(text: str) -> hub.HubId | None:
-    """None for what looks more like a mistyped path."""
+    """Read text as a Hub id. None for what looks more like a mistyped path."""
     first, slash, _ = text.partition("/")
     is_path = (slash and Path(first).is_dir()) or filenames.may_hold_tensors(text)
     return None if is_path else hub.parse(text)
@@ -259,14 +259,11 @@ def _in_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | None:
 
 
 def _below(folder: Path, adapter: str | None, depth: int) -> Iterator[Checkpoint | Run]:
-    for child in sorted(folder.iterdir()) if depth else ():
-        skipped = filenames.is_hidden(child.name) or child.name in (
-            *_NEVER_SEARCHED,
-            filenames.PARENTS,
-        )
+    for child in sorted(folder.iterdir()):
+        skipped = filenames.is_hidden(child.name) or child.name in _NEVER_SEARCHED
         if skipped or not child.is_dir() or not os.access(child, os.R_OK | os.X_OK):
             continue
         if found := _in_folder(child, adapter):
             yield found
-        elif not child.is_symlink():
+        elif depth > 1 and not child.is_symlink():
             yield from _below(child, adapter, depth - 1)

@@ -121,7 +121,7 @@ def clear_leftovers(folder: Path, name: str | None = None) -> list[str]:
 
 
 def _remove_listed(folder: Path) -> None:
-    """The manifest goes last, as the proof for what a kill leaves. Nothing unlisted goes."""
+    """Delete what the manifest lists, and then itself, as the proof for what a kill leaves."""
     recorded = manifest.read(folder)
     assert recorded is not None
     for path in sorted(paths.walk(folder), reverse=True):

@@ -58,7 +58,7 @@ class Deletable:
 
 
 def deletable(run: Run, candidates: list[Checkpoint], part: str = "") -> Deletable:
-    """Those that are as we wrote them, and that no link in the run needs.
+    """The checkpoints that are as we wrote them, and that no link in the run needs.
 
     `part` is the subfolder that would go, if not all of it.
     """

@@ -96,7 +96,7 @@ class Run:
 
     @property
     def newest_with_shards(self) -> Checkpoint | None:
-        """One that was cut off counts only if there is no other, as on a second node."""
+        """The newest save with rank files. One that was cut off counts if there is no other."""
         saves = [save for save in self.saves if save.checkpoint.shard_folders]
         saves = [save for save in saves if not save.lacks] or saves
         return saves[-1].checkpoint if saves else None
@@ -208,7 +208,7 @@ def _trainer_saves(children: list[Path], adapter: str | None) -> list[Save]:
 
 
 def _in_order(saves: list[Save]) -> tuple[Save, ...]:
-    """By step, and a renamed copy before its original."""
+    """Sort saves by step, and a renamed copy before its original."""
     return tuple(sorted(saves, key=lambda save: (save.step, save.step == _number(save.checkpoint))))
 
 
@@ -217,7 +217,7 @@ def _number(checkpoint: Checkpoint) -> int:
 
 
 def _logged_step(checkpoint: Checkpoint) -> int:
-    """Damage to the log is reported by the checks."""
+    """The step in the log, or else in the name. The checks report a damaged log."""
     with contextlib.suppress(CkptError):
         if checkpoint.history and checkpoint.history.step is not None:
             return checkpoint.history.step
@@ -225,7 +225,7 @@ def _logged_step(checkpoint: Checkpoint) -> int:
 
 
 def _intact_manifest(checkpoint: Checkpoint) -> Manifest | None:
-    """Damage to the manifest is reported by the checks."""
+    """The manifest, or None for a damaged one, which the checks report."""
     with contextlib.suppress(CkptError):
         return checkpoint.manifest
     return None

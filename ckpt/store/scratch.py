@@ -88,7 +88,7 @@ def clear(path: Path, *, without_lock: bool) -> None:
 
 
 def _remove(path: Path, unlock: Callable[[], None]) -> None:
-    """The marker goes last, so that a kill on the way leaves a folder that is provably ours."""
+    """Delete a scratch folder, its marker last, so that a kill leaves it provably ours."""
     try:
         _settle(path)
         for entry in sorted(path.iterdir(), reverse=True):  # _LEAVING before _ARRIVING
@@ -115,7 +115,7 @@ def _settle(path: Path) -> None:
 
 
 def _arrival_order(entry: Path) -> tuple[bool, bool, str]:
-    """The manifest first, which shows what is missing, and the weights last, so nothing loads."""
+    """Sort the manifest first, to show what is missing, and weights last, so nothing loads."""
     is_weights = filenames.is_model_weights(entry.name) or entry.name.startswith("adapter_model")
     return entry.name != filenames.MANIFEST, is_weights, entry.name
 

@@ -96,7 +96,7 @@ def is_in_flux(folder: Path) -> bool:
 
 
 def _files(folder: Path) -> list[Source]:
-    """Any other folder may also hold logs and results, which are free to change."""
+    """The files of a folder that must not change. Logs and results are free to."""
     found = []
     for path in paths.walk(folder) if rotates(folder) else folder.glob("*"):
         name = path.relative_to(folder).as_posix()

@@ -98,7 +98,7 @@ def _start(job: Job, nproc: int, on_event: OnEvent | None) -> TrainResult:
 
 
 def _tell(on_event: OnEvent | None, event: Event) -> None:
-    """A listener that cannot print, as into a pipe that Ctrl-C has closed, must not cost a save."""
+    """Pass an event to the listener. Its failure to print must not cost a save."""
     try:
         if on_event:
             on_event(event)

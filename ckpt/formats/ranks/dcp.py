@@ -84,7 +84,7 @@ class _Chunked:
             buffer, start = buffer[length:], start + length
 
     def _gather(self) -> memoryview:
-        """For a tensor that is also split by columns."""
+        """Assemble in memory a tensor that is also split by columns."""
         import numpy as np
 
         whole = np.zeros(self._shape, f"u{self._dtype.bits // 8}")
@@ -108,7 +108,7 @@ class _Folder:
 
 
 def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Shards:
-    """accelerate keeps the optimizer in a folder of its own."""
+    """Open a DCP save, with the optimizer that accelerate keeps in a folder of its own."""
     main = _read_folder(folders)
     state = _read_folder(optimizer_folders) if optimizer_folders else main
     stems = {m["name"]: m["prefix"] + m["name"] for m in map(_MOMENT.fullmatch, state.tensors) if m}
@@ -128,9 +128,10 @@ def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Sha
     def members(with_adam: bool) -> Iterator[Member]:
         for key in keys.values():
             yield from main.chunked[key].members()
-        for kind in MOMENTS if with_adam and adam() else ():
-            for key in moment_keys[kind].values():
-                yield from state.chunked[key].members()
+        if with_adam and adam():
+            for kind in MOMENTS:
+                for key in moment_keys[kind].values():
+                    yield from state.chunked[key].members()
 
     note = f"{folders[0]} also holds {wording.some(left_out)}, which is no part of the model."
     return Shards(
@@ -144,7 +145,7 @@ def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Sha
         adam=adam,
         members=members,
         has_masters=False,
-        notes=(note,) * bool(left_out),
+        notes=(note,) if left_out else (),
     )
 
 
@@ -234,7 +235,7 @@ def _described(where: Path, files: dict[str, Path], metadata: dict[str, Any]) ->
 
 
 def _check_files(where: Path, files: dict[str, Path], ends: dict[str, int]) -> int:
-    """Returns the number of ranks."""
+    """Raise if a rank's file is absent or short. Returns the number of ranks."""
     if not all(map(weights.stays_inside, ends)):
         raise ValueError("it names a file outside its folder")
     rank_of = {name: int(match[1]) if (match := _RANK.match(name)) else 0 for name in ends}

@@ -60,7 +60,7 @@ def home_of(shards: Path) -> Path:
 
 
 def read(folders: Sequence[Path]) -> Shards:
-    """Several folders are those of several nodes."""
+    """Open the shards in a folder, or in the folders of several nodes."""
     if _holds(folders[0], _OURS):
         from ckpt.formats.ranks import training_state
 

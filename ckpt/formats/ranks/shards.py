@@ -53,7 +53,7 @@ class Shards:
 
 
 def files_by_name(folders: Sequence[Path]) -> dict[str, Path]:
-    """Nodes without a shared disk each keep their own ranks' files, and a few copies."""
+    """Collect the files of several nodes, which each keep their own ranks' and a few copies."""
     found: dict[str, Path] = {}
     for path in (path for folder in folders for path in sorted(folder.iterdir())):
         first = found.setdefault(path.name, path)

@@ -94,7 +94,7 @@ def _assemble(where: Path, files: ZeroFiles) -> Shards:
         zero_size_tensors=zero_size_tensors,
         buffers=frozenset(buffers),
         working={name: module[name] for name in masters if files.stage < 3 and name in module},
-        notes=(note,) * bool(zero_size_tensors),
+        notes=(note,) if zero_size_tensors else (),
     )
 
 
@@ -134,7 +134,7 @@ def _parameters(files: ZeroFiles, flats: Flats) -> dict[str, LazyTensor]:
 def _cut_from_the_whole(
     files: ZeroFiles, pieces: list[LazyTensor], shapes: Shapes, gaps: Sequence[int]
 ) -> dict[str, LazyTensor]:
-    """Stages 1 and 2 lay a group's parameters end to end, and give each rank an equal part."""
+    """Locate parameters under stages 1 and 2, which lay them end to end and cut equal parts."""
     lengths = [math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True)]
     needed, share = sum(lengths) - (gaps[-1] if gaps else 0), pieces[0].elements
     # The padding at the end may have been cut off, from the last rank or from several.
@@ -155,7 +155,7 @@ def _cut_from_the_whole(
 def _cut_from_each_rank(
     files: ZeroFiles, pieces: list[LazyTensor], shapes: Shapes
 ) -> dict[str, LazyTensor]:
-    """Stage 3 pads each parameter, and gives each rank an equal part of it."""
+    """Locate parameters under stage 3, which pads each and gives every rank an equal part."""
     shares = [-(-math.prod(shape) // len(pieces)) for shape in shapes.values()]
     if any(piece.elements != sum(shares) for piece in pieces):
         raise _misfit(files)

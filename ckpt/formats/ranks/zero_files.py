@@ -75,7 +75,7 @@ class RankOptimizer:
 
     @property
     def step(self) -> int | None:
-        """FusedAdam once kept it in the group."""
+        """Adam's step count, which FusedAdam once kept in the group."""
         counted = (state.get("step", group.get("step")) for state, group in self.groups)
         first = next((step for step in counted if step is not None), None)
         return None if first is None else int(self.file.number(first))

@@ -95,7 +95,7 @@ def read(path: Path) -> TorchFile:
 
 
 def read_inside(stored: Extent) -> TorchFile:
-    """A zip that is one of many in a file."""
+    """Read a `torch.save` zip that is one of many in a file."""
     assert stored.source is not None
     with stored.source.open() as file:
         return _read_zip(stored.source, io.BufferedReader(_Window(file, stored)), stored.offset)

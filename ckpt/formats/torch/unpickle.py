@@ -176,7 +176,7 @@ class _DataUnpickler(pickle._Unpickler):
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
     def _weigh_tuple(self) -> None:
-        """Hashing a deep tuple crashes Python, and one that repeats its parts takes for ever."""
+        """Refuse a tuple whose hash would crash Python by its depth, or take for ever."""
         made, known = self.stack[-1], self._tuples_inside
         inside = sum(1 + known.get(id(each), (0,))[0] for each in made if type(each) is tuple)
         if inside:

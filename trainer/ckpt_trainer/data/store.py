@@ -48,7 +48,7 @@ class Dataset:
         return np.fromfile(self.folder / "tokens.bin", "<u4", length, offset=4 * start)
 
     def measure(self, numbers: Sequence[int]) -> tuple[int, int]:
-        """Their tokens and their targets."""
+        """Count the tokens and the targets of these samples."""
         records = [self._record(number) for number in numbers]
         return sum(record[1] for record in records), sum(record[2] for record in records)
 

@@ -51,7 +51,7 @@ class Ranks:
                 dist.broadcast(tensor, 0)
 
     def run_on_all_ranks(self, work: Callable[[], Value]) -> Value:
-        """If it fails on any rank, it fails on all of them, so that none is left waiting."""
+        """Run it everywhere. If it fails on one rank it fails on all, so that none waits."""
         result, error = _attempt(work)
         for each in self.gather(error):
             if each is not None:
@@ -59,7 +59,7 @@ class Ranks:
         return result  # type: ignore[return-value]
 
     def run_on_rank0(self, work: Callable[[], Value]) -> Value:
-        """Every rank gets the first one's result, or its error."""
+        """Run it on the first rank, and give every rank its result or its error."""
         result = self.run_on_all_ranks(lambda: work() if self.is_rank0 else None)
         return self.gather(result)[0]  # type: ignore[no-any-return]
 

@@ -139,7 +139,7 @@ def _files_to_record(folder: Path) -> list[Path]:
 
 
 def _parameter_names(model: Any, optimizer: Any) -> tuple[tuple[str, ...], ...]:
-    """Empty under ZeRO and FSDP, whose optimizers hold flat tensors and whose shards have names."""
+    """Name the optimizer's parameters. Empty under ZeRO and FSDP, whose shards have names."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
     if not any(groups) or any(id(each) not in names for group in groups for each in group):

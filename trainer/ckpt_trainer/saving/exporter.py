@@ -69,11 +69,11 @@ class WeightExporter:
             raise CkptError("config-invalid", message, "Check the options under `lora`.")
 
     def copy_others(self) -> dict[str, torch.Tensor]:
-        """Buffers, which a forward pass may change while a save is being written."""
+        """Copy the buffers, which a forward pass may change while a save is being written."""
         return {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._others.items()}
 
     def plan(self, state: SavedState, others: Mapping[str, torch.Tensor]) -> Plan:
-        """Streamed from the slices that the ranks have written, so that none holds the whole."""
+        """Plan the weights from the ranks' written slices, so that no rank holds the whole."""
         is_lora, plan = self._config.is_lora, Plan(Manifest("share"), other_files=dict(self._files))
         dtype = None if is_lora else tensors.stored_dtype(compute_dtype(self._config))
         recipes = {key: Recipe.copy_of(tensors.lazy(tensor)) for key, tensor in others.items()}
@@ -86,7 +86,7 @@ class WeightExporter:
         return plan
 
     def weights_in(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-        """By the names of the parameters."""
+        """A checkpoint's loadable weights, by the names of the parameters."""
         stored = checkpoint.tensors
         for key, name in self._trained.items():
             if key not in stored or stored[key].shape != self._shapes[name]:

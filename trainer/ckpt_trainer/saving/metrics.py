@@ -43,6 +43,6 @@ class MetricsLog:
 
 
 def _is_ours_after(line: bytes, step: int) -> bool:
-    """Lines that somebody else added are kept."""
+    """Whether we logged this line after `step`. Lines that somebody else added are kept."""
     entry = history.logged_step(line)
     return entry is not None and entry["step"] > step and "tokens_per_second" in entry

@@ -91,7 +91,7 @@ class Saver:
 
     @property
     def is_done(self) -> bool:
-        """A save has ended, well or badly, and `finish` has not been told yet."""
+        """Whether a save has ended, well or badly, and `finish` has yet to be called."""
         return self._pending is not None and self._pending.done()
 
     @property
@@ -116,7 +116,7 @@ class Saver:
         self._pending.add_done_callback(lambda _: is_written.set())
 
     def release_state(self) -> None:
-        """Returns once the optimizer may change its state again."""
+        """Wait until the optimizer may change its state again."""
         if self._borrows and self._pending is not None:
             self._is_written.wait()
 
@@ -130,7 +130,7 @@ class Saver:
         return self._ranks.run_on_rank0(pending.result)
 
     def close(self) -> None:
-        """A save that has all of its shares still gets committed."""
+        """Stop saving. A save that has all of its shares is still committed."""
         self._abandoned.set()
         self._thread.shutdown()
 

@@ -200,9 +200,8 @@ def _remove_setup(folder: Path) -> None:
     for outer in (folder / name for name in _SETUP):
         if outer.is_dir() and not outer.is_symlink():
             for inner in sorted(outer.iterdir()):
-                if re.fullmatch(
-                    "[0-9]+|continued|train|eval", inner.name
-                ) and ownership.is_as_written(inner):
+                has_our_name = re.fullmatch("[0-9]+|continued|train|eval", inner.name)
+                if has_our_name and ownership.is_as_written(inner):
                     ownership.discard(inner)
             if not any(outer.iterdir()):
                 disk.remove_empty_folder(outer)
