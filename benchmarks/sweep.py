@@ -28,7 +28,7 @@ from transformers.models.auto import modeling_auto
 
 import ckpt
 from ckpt.model.libraries import hub_kernels, quiet
-from ckpt.verify.interface import cause
+from ckpt.wording import cause
 
 CPU_SECONDS = 10
 WALL_SECONDS = 300  # for a process that waits, and uses no processor

@@ -8,12 +8,11 @@ import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import options
+from ckpt.cli import options, verification
 from ckpt.cli.screen import Screen, progress_bar
 
 if TYPE_CHECKING:
     from ckpt.ops.merge import MergeResult
-    from ckpt.ops.verify import Verification
 
 
 def _device(_context: click.Context, _option: click.Parameter, name: str) -> str:
@@ -38,8 +37,13 @@ def _device(_context: click.Context, _option: click.Parameter, name: str) -> str
 )
 @options.dtype
 @options.max_shard_size
+@click.option("--verify", is_flag=True, help="Check the result against base + adapter under PEFT.")
 @click.option(
-    "--verify", is_flag=True, help="Compare the result's logits with base + adapter under PEFT."
+    "--prompt",
+    "prompts",
+    multiple=True,
+    metavar="TEXT",
+    help="Verify on this text too. Repeatable, and implies --verify.",
 )
 @click.option("--trust-remote-code", is_flag=True, help="Let --verify run the model's own code.")
 @options.adapter_name
@@ -78,7 +82,7 @@ def _render(screen: Screen, result: MergeResult) -> None:
     else:
         _measurements(screen, result)
     if result.verification:
-        _verification(screen, result.verification)
+        verification.render(screen, result.verification)
     screen.notes(result.notes)
     screen.findings(result.findings)
 
@@ -100,19 +104,3 @@ def _measurements(screen: Screen, result: MergeResult) -> None:
         else ""
     )
     screen.field("peak memory", wording.size(result.peak_memory_bytes) + on_device)
-
-
-def _verification(screen: Screen, checked: Verification) -> None:
-    screen.field(
-        "verified",
-        f"logits are {checked.error:.2g} from base + adapter under PEFT (rounding allows "
-        f"{checked.tolerance:.2g}; the adapter moves them by {checked.adapter_effect:.2g})",
-        "green",
-    )
-    if checked.adapter_effect <= checked.tolerance:
-        screen.field(
-            "", "That proves little: the adapter's effect is within the rounding.", "yellow"
-        )
-    if checked.modules_exercised < checked.modules:
-        reached = f"{checked.modules_exercised} of the {checked.modules} adapted modules"
-        screen.field("", f"The test input reached only {reached}.", "yellow")

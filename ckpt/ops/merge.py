@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ckpt.adapters import embedded
@@ -58,6 +58,7 @@ def merge(
     dtype: str | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_BYTES,
     verify: bool = False,
+    prompts: Sequence[str] = (),
     trust_remote_code: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
@@ -68,6 +69,7 @@ def merge(
 
     With no adapter, it takes the one in or below the current folder. `base` defaults to the model
     that the first adapter names. `progress` is called with the bytes written and their total.
+    `prompts` are texts for `verify` to run both models on, and imply it.
     """
     started, guard = time.monotonic(), Guard(allow)
     read = ReadOptions(guard, base, adapter_name)
@@ -80,7 +82,8 @@ def merge(
     target = choose(options, "merged", [*reversed(sources), base_model])
     plan, draft = model_files.plan_model(opened, loaded, guard, options)
     planned = time.monotonic()
-    verifier = Verifier(opened, loaded, draft, trust_remote_code) if verify else None
+    verify = verify or bool(prompts)
+    verifier = Verifier(opened, loaded, allow, prompts, trust_remote_code) if verify else None
     started += time.monotonic() - planned  # importing transformers is no part of the merge's speed
 
     measures, verification = Measures(), None

@@ -22,10 +22,14 @@ _LIVE_NAME = re.compile(
 )
 
 
-def peft_can_read(folder: Path) -> bool:
-    """Say whether PEFT finds its two files here, with the keys and shapes that it writes."""
-    path, file = folder / _CONFIG, _weights_file(folder)
-    if file is None or not path.is_file() or jsonfile.has_byte_order_mark(path):
+def peft_can_read(file: Path) -> bool:
+    """Say whether PEFT would take this file, and find the keys and shapes that it writes."""
+    path = file.with_name(_CONFIG)
+    if (
+        file != _weights_file(file.parent)
+        or not path.is_file()
+        or jsonfile.has_byte_order_mark(path)
+    ):
         return False
     config = jsonfile.read(path)
     if "peft_type" not in config or "swift_type" in config:

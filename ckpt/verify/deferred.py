@@ -19,6 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 ALL = slice(None)
+_CPU = torch.device("cpu")
 _BLOCK_ELEMENTS = 2**22
 _REARRANGEMENTS = frozenset(
     """
@@ -44,7 +45,7 @@ class Deferred(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, source: Source) -> Deferred:
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
         tensor.source = source
         return tensor
 

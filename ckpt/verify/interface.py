@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt.errors import CkptError
+from ckpt.wording import cause
 
 # By file name and then by key, as in {"config.json": {"text_config.rope_theta": 1e6}}.
 Overrides = Mapping[str, Mapping[str, Any]]
@@ -34,9 +35,9 @@ class Verification:
     adapter_effect: float  # between base + adapter and the base alone
     modules_exercised: int  # adapted modules of the last stage that an input reached
     modules: int
-    tensors: int  # how many were compared with PEFT's own merge
-    inputs: tuple[str, ...]  # what both models ran on
-    remarks: tuple[str, ...]  # where this proves less than it usually does
+    tensors: int = 0  # how many were compared with PEFT's own merge
+    inputs: tuple[str, ...] = ()  # what both models ran on
+    remarks: tuple[str, ...] = ()  # where this proves less than it usually does
 
 
 def failed(message: str) -> CkptError:
@@ -49,11 +50,6 @@ def failed(message: str) -> CkptError:
 
 def unavailable(message: str, fix: str = "Merge without --verify.") -> CkptError:
     return CkptError("verify-unavailable", message, fix)
-
-
-def cause(error: BaseException) -> str:
-    """Put a library's exception on one short line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 @contextlib.contextmanager

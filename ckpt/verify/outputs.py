@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ckpt.verify import deferred
-from ckpt.verify.interface import cause, unavailable
+from ckpt.verify.interface import unavailable
 from ckpt.verify.probes import Probe
+from ckpt.wording import cause
 
 Outputs = list[torch.Tensor]
 _MASKED = 1e30  # models rule a token out with -inf or the lowest float

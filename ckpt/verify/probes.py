@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from ckpt.verify import reference
-from ckpt.verify.interface import cause
 from ckpt.verify.tokenizer import TEXTS
+from ckpt.wording import cause
 
 Inputs = dict[str, Any]
 _LENGTH = 16

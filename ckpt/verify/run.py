@@ -14,7 +14,6 @@ import psutil
 import torch
 
 from ckpt import wording
-from ckpt.model.libraries import hub_kernels, quiet
 from ckpt.verify import (
     adapter_files,
     classes,
@@ -43,7 +42,7 @@ from ckpt.verify.probes import Prober
 
 def check_possible(base: Path, stages: Sequence[Stage], *, trust_remote_code: bool = False) -> None:
     """Raise `verify-unavailable` for what the headers and configs already rule out."""
-    with quiet(), reported_as(unavailable, f"--verify cannot read {base}"):
+    with reported_as(unavailable, f"--verify cannot read {base}"):
         raw, tensors = settings.read(base / config.FILE), weight_files.read_model(base)
         if not tensors or any(adapter_files.plain_name(key) != key for key in tensors):
             raise unavailable(
@@ -78,8 +77,6 @@ def verify(
     """
     check_possible(base, stages, trust_remote_code=trust_remote_code)
     with (
-        quiet(),
-        hub_kernels(allowed=False),
         torch.no_grad(),
         torch.random.fork_rng([]),
         reported_as(unavailable, f"--verify could not run {base}"),

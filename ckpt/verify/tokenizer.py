@@ -15,7 +15,8 @@ import transformers
 from ckpt.formats import jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.verify import settings, trainers
-from ckpt.verify.interface import Overrides, Stage, cause, failed, reported_as
+from ckpt.verify.interface import Overrides, Stage, failed, reported_as
+from ckpt.wording import cause
 
 TEXTS = ("Hello!", "The quick brown fox ran 12.5 km, naïvely.")
 _CONFIG = "tokenizer_config.json"

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.engine import arithmetic
 from fixtures import tiny
 from tests.helpers import assert_computes, assert_same_tensors, codes, contents, has, refused
 
@@ -183,40 +182,6 @@ def test_an_adapter_is_not_merged_twice(adapter, tmp_path, out):
 def test_another_base_than_the_named_one_earns_a_warning(adapter, tmp_path, out):
     other = tiny.save_base(tmp_path / "other", seed=5)
     assert codes(ckpt.merge(adapter, base=other, output=out)) == {"base-mismatch"}
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_verify_passes_a_right_merge_and_fails_a_wrong_one(
-    dtype, device, tmp_path, out, monkeypatch
-):
-    base = tiny.save_base(tmp_path / "base", dtype=dtype, tie_word_embeddings=True)
-    tiny.save_adapter(tmp_path / "one", base, target_modules=["lm_head", "q_proj"])
-    tiny.save_adapter(tmp_path / "two", base, seed=2, modules_to_save=["norm"])
-    stages = tmp_path / "one", tmp_path / "two"
-    checked = ckpt.merge(
-        *stages, output=tmp_path / "right", verify=True, device=device
-    ).verification
-    assert checked.error <= checked.tolerance < checked.adapter_effect / 10
-    assert checked.modules_exercised == checked.modules == 4
-
-    load = arithmetic.Arithmetic._load_uncached
-    monkeypatch.setattr(arithmetic.Arithmetic, "_load_uncached", lambda *a: load(*a) * 0.95)
-    with refused("verify-failed"):
-        ckpt.merge(*stages, output=out, verify=True, device=device)
-    assert not out.exists()
-
-
-def test_verify_runs_no_remote_code_unasked(adapter, base, tmp_path, out):
-    (base / "modeling.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    auto_map = {"AutoConfig": "modeling.Config", "AutoModelForCausalLM": "modeling.Model"}
-    tiny.edit_json(
-        base / "config.json", model_type="mine", architectures=["Model"], auto_map=auto_map
-    )
-    with refused("verify-unavailable", "--trust-remote-code"):
-        ckpt.merge(adapter, output=out, verify=True)
-    ckpt.merge(adapter, output=out)
-    assert not (tmp_path / "ran").exists()
 
 
 def test_a_device_that_is_not_there_is_an_error(adapter, out):

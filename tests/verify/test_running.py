@@ -12,7 +12,7 @@ import transformers
 
 import ckpt
 from ckpt.adapters.config import LoraConfig
-from ckpt.engine import executor
+from ckpt.engine import arithmetic, executor
 from ckpt.verify import run, weights
 from fixtures import tiny
 from tests.helpers import refused
@@ -168,3 +168,45 @@ def test_bitsandbytes_neither_warns_nor_asks_for_a_kernel(tmp_path, monkeypatch,
     run._import_bitsandbytes()
     assert not hasattr(sys.modules["bitsandbytes"], "get_kernel")
     assert (sys.modules["kernels"], caplog.records) == (kernels, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_verify_passes_a_right_merge_and_fails_a_wrong_one(
+    dtype, device, tmp_path, out, monkeypatch
+):
+    base = tiny.save_base(tmp_path / "base", dtype=dtype, tie_word_embeddings=True)
+    tiny.save_adapter(tmp_path / "one", base, target_modules=["lm_head", "q_proj"])
+    tiny.save_adapter(tmp_path / "two", base, seed=2, modules_to_save=["norm"])
+    stages = tmp_path / "one", tmp_path / "two"
+    checked = ckpt.merge(
+        *stages, output=tmp_path / "right", verify=True, device=device
+    ).verification
+    assert checked.error <= checked.tolerance < checked.adapter_effect / 10
+    assert checked.modules_exercised == checked.modules == 4
+
+    load = arithmetic.Arithmetic._load_uncached
+    monkeypatch.setattr(arithmetic.Arithmetic, "_load_uncached", lambda *a: load(*a) * 0.95)
+    with refused("verify-failed"):
+        ckpt.merge(*stages, output=out, verify=True, device=device)
+    assert not out.exists()
+
+
+def test_verify_runs_no_remote_code_unasked(adapter, base, tmp_path, out):
+    (base / "modeling.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    auto_map = {"AutoConfig": "modeling.Config", "AutoModelForCausalLM": "modeling.Model"}
+    tiny.edit_json(
+        base / "config.json", model_type="mine", architectures=["Model"], auto_map=auto_map
+    )
+    with refused("verify-unavailable", "--trust-remote-code"):
+        ckpt.merge(adapter, output=out, verify=True)
+    ckpt.merge(adapter, output=out)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_prompt_on_the_command_line_implies_verify(adapter, out, command, inputs):
+    printed = command("merge", adapter, "-o", out, "--prompt", "Why?", "--prompt", "How?").stdout
+    assert "with the prompts" in " ".join(printed.split())
+    ran = " ".join(tiny.tokenizer().batch_decode(inputs[-1][0]))
+    assert "Why?" in ran
+    assert "How?" in ran
