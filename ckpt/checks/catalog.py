@@ -257,6 +257,14 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "history-jump": _warning("The step, the loss or the learning rate jumps in the log."),
         "loss-flat": _warning("The log shows a run that learned nothing."),
     },
+    "Serving": {
+        "serving-unsupported": _error("The target of `validate --for` refuses it, or crashes."),
+        "serving-loses": _error(
+            "The target runs without a part of it. A warning where that may be harmless, and a "
+            "note where a flag prevents it."
+        ),
+        "serving-unknown": _warning("The target's rules do not settle it, or the base is absent."),
+    },
     "Failures of a command": {
         "not-found": _error("There is no such path, repository or adapter."),
         "ambiguous": _error("There is more than one candidate."),

@@ -8,7 +8,7 @@ import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import options
+from ckpt.cli import options, serving
 from ckpt.cli.screen import Screen
 
 if TYPE_CHECKING:
@@ -25,6 +25,12 @@ _VERDICTS = {
 @click.command()
 @click.argument("path", required=False, type=options.PATH)
 @options.base("Also check an adapter against this model.")
+@click.option(
+    "--for",
+    "target",
+    type=click.Choice(["vllm", "llama.cpp"]),
+    help="Also say whether it will work there, and with which flags.",
+)
 @click.option("--quick", is_flag=True, help="Read headers and JSON only.")
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
 @options.adapter_name
@@ -36,6 +42,7 @@ def validate(path: str | None, strict: bool, as_json: bool, **settings: Any) -> 
     Examples:
       ckpt validate runs/my-lora
       ckpt validate my-adapter --base models/llama --strict
+      ckpt validate my-adapter --for vllm
     """
     result = options.finish(lambda: ckpt.validate(path, **settings), _render, as_json)
     if not result.ok or (strict and any(each.severity == "warning" for each in result.findings)):
@@ -57,6 +64,8 @@ def _render(screen: Screen, result: Validation) -> None:
     screen.findings(result.findings)
     if result.resume:
         _resume(screen, result.resume)
+    if result.serving:
+        serving.render(screen, result.serving)
 
 
 def _resume(screen: Screen, resume: Resumability) -> None:
