@@ -12,6 +12,7 @@ from ckpt import wording
 from ckpt.checks import adapters, finding, resuming, runs, suites
 from ckpt.checks.catalog import CODES, DAMAGE
 from ckpt.checks.finding import Finding, has_policy
+from ckpt.checks.serving import TARGETS, Serving, TargetName, assess
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats.paths import PathLike
@@ -41,6 +42,7 @@ class Validation:
     base: str | None = None  # the base that an adapter was checked against
     resume: Resumability | None = None
     notes: tuple[str, ...] = ()  # on what was left out
+    serving: Serving | None = None  # if a target was given, and the path is one checkpoint or run
 
     @property
     def ok(self) -> bool:
@@ -55,22 +57,28 @@ def validate(
     base: PathLike | None = None,
     adapter_name: str | None = None,
     quick: bool = False,
+    target: TargetName | None = None,
 ) -> Validation:
     """Check a file, a checkpoint, a run or a Hub id. A faulty file is a finding, not an error.
 
     An adapter is also checked against `base`, or against the base that it names if that is already
-    on this machine. `quick` reads headers and JSON only.
+    on this machine. `quick` reads headers and JSON only. `target` also asks whether it will work
+    in that program, and with which flags.
     """
+    if target not in (None, *TARGETS):
+        raise ValueError(f"target must be 'vllm' or 'llama.cpp', not {target!r}")
     try:
         found = locate.survey(path, adapter=adapter_name)
         given_base = locate.checkpoint(base, "validate") if base is not None else None
     except CkptError as error:
         return Validation(str(path or "."), "empty", (finding.from_error(error),), quick)
-    examiner = _Examiner(given_base, adapter_name, quick)
+    examiner = _Examiner(given_base, adapter_name, quick, target)
     if not isinstance(found, Several):
         return examiner.examine(found)
     findings = [each for inner in found.found for each in examiner.examine(inner).findings]
-    return Validation(str(found.folder), "folder", finding.worst_first(findings), quick)
+    notes = (f"For a verdict on {target}, name one of its checkpoints.",) if target else ()
+    ordered = finding.worst_first(findings)
+    return Validation(str(found.folder), "folder", ordered, quick, notes=notes)
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class _Examiner:
     base: Checkpoint | None
     adapter_name: str | None
     quick: bool
+    target: TargetName | None
 
     def examine(self, found: Checkpoint | Run) -> Validation:
         return self._run(found) if isinstance(found, Run) else self._checkpoint(found)
@@ -92,8 +101,12 @@ class _Examiner:
         if any(has_policy(each, DAMAGE) for each in findings) and watch.rotates(checkpoint.home):
             findings = _pointing_to(self._sound_sibling(checkpoint), findings)
         base, findings = self._with_base(subject, findings)
-        ordered = finding.worst_first(findings)
-        return Validation(checkpoint.name, checkpoint.kind, ordered, self.quick, base, resume)
+        serving, of_target = self._serving(subject, base, findings)
+        ordered = finding.worst_first(findings + of_target)
+        base_name = base.name if base else None
+        return Validation(
+            checkpoint.name, checkpoint.kind, ordered, self.quick, base_name, resume, (), serving
+        )
 
     def _run(self, run: Run) -> Validation:
         picked, saved = run.pick(), [save.checkpoint for save in run.saves if not save.lacks]
@@ -106,7 +119,11 @@ class _Examiner:
         findings = finding.run(checks, run) + _pointing_to(sound, _grouped(own))
         if run.history:
             findings += runs.log_findings(run.history, run.folder)
-        base, findings = self._with_base(Subject(picked, self.adapter_name), findings)
+        subject, of_run = Subject(picked, self.adapter_name), findings
+        base, findings = self._with_base(subject, of_run)
+        # A fault in another checkpoint of the run does not keep this one from being served.
+        of_picked = [each for each in findings if each not in of_run] + own.get(picked, of_run)
+        serving, of_target = self._serving(subject, base, of_picked)
         resume = Resumability("not-at-all", None, (), None, None)
         if sound:
             watch.add(sound.home)
@@ -114,8 +131,18 @@ class _Examiner:
             findings, resume = findings + state, _resumability(sound, state)
         notes = [*watch.current().notes, *run.notes]
         notes += [f"The run went on, and deleted {each.home} meanwhile." for each in gone]
-        ordered = finding.worst_first(findings)
-        return Validation(str(run.folder), "run", ordered, self.quick, base, resume, tuple(notes))
+        ordered = finding.worst_first(findings + of_target)
+        base_name = base.name if base else None
+        return Validation(
+            str(run.folder), "run", ordered, self.quick, base_name, resume, tuple(notes), serving
+        )
+
+    def _serving(
+        self, subject: Subject, base: Checkpoint | None, known: list[Finding]
+    ) -> tuple[Serving | None, list[Finding]]:
+        if self.target is None:
+            return None, []
+        return assess(subject, base, self.target, with_values=not self.quick, known=known)
 
     def _sound_sibling(self, checkpoint: Checkpoint) -> Checkpoint | None:
         run = Run.at(checkpoint.home.parent, self.adapter_name)
@@ -130,7 +157,7 @@ class _Examiner:
 
     def _with_base(
         self, subject: Subject, findings: list[Finding]
-    ) -> tuple[str | None, list[Finding]]:
+    ) -> tuple[Checkpoint | None, list[Finding]]:
         """Add what an adapter's base shows, or what names alone show where that cannot be read."""
         if self.base is not None:
             findings = [each for each in findings if each.code != "base-unresolved"]
@@ -147,9 +174,7 @@ class _Examiner:
             return None, findings + finding.run([adapters.layers_by_name], subject)
         check = functools.partial(pairing.check, base=base, with_values=not self.quick)
         known = {each.code for each in findings}
-        return base.name, findings + [
-            f for f in finding.run([check], subject) if f.code not in known
-        ]
+        return base, findings + [f for f in finding.run([check], subject) if f.code not in known]
 
 
 def _log_findings(subject: Subject) -> Iterable[Finding]:

@@ -131,7 +131,7 @@ class AdapterTraits:
     def trained_embedding_copies(self) -> list[str]:
         """The weights under a LoRA on the embedding or head that differ from the base's."""
         base = self.base
-        if base is None or not base.with_values or base.checkpoint.is_remote:
+        if base is None or not base.with_values:
             return []
         from ckpt.formats.values import same_values
 
@@ -161,7 +161,7 @@ class AdapterTraits:
 
     @property
     def side_files(self) -> list[str]:
-        return [file.name for file in self.checkpoint.side_files()]
+        return [file.name for file in adapter.side_files(self.checkpoint)]
 
     @property
     def own_modules(self) -> list[str]:

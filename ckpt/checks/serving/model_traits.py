@@ -50,10 +50,8 @@ class ModelTraits:
         return [name for name in self.checkpoint.tensors if re.search(pattern, name)]
 
     def lacks(self, file_name: str) -> list[str]:
-        """Name the file if it is absent. A model that was not downloaded may have any file."""
-        if self.checkpoint.is_remote or (self.checkpoint.folder / file_name).is_file():
-            return []
-        return [file_name]
+        """Name the file if the folder does not have it."""
+        return [] if (self.checkpoint.folder / file_name).is_file() else [file_name]
 
     def layout_faults(self, *patterns: str) -> list[str]:
         """List what keeps a loader that opens files of these patterns from reading the model."""
@@ -80,7 +78,7 @@ class ModelTraits:
     @property
     def own_heads(self) -> list[str]:
         """The output heads that are no copy of the embedding."""
-        if not self.with_values or self.checkpoint.is_remote or self.embedding is None:
+        if not self.with_values or self.embedding is None:
             is_untied = modelconfig.lookup(self.config, "tie_word_embeddings") is False
             return self.stored_heads if is_untied else []
         from ckpt.formats.values import same_values

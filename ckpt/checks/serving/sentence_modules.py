@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpt.errors import damaged
-from ckpt.formats import filenames, jsonfile, limits
+from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
+from ckpt.formats.source import read_text
 
 LIST = "modules.json"
 
@@ -41,10 +42,8 @@ def read(folder: Path) -> list[Module]:
     file = folder / LIST
     if not file.is_file():
         return []
-    limits.check(file, "bytes of JSON", file.stat().st_size, limits.JSON_BYTES)
     # The file holds a list, and the guarded parser takes only objects.
-    text = file.read_text(encoding="utf-8-sig", errors="replace")
-    listed = jsonfile.parse(file, f'{{"modules": {text}}}'.encode())["modules"]
+    listed = jsonfile.parse(file, f'{{"modules": {read_text(file)}}}'.encode())["modules"]
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise damaged(file, "it is no list of modules")
     modules = []

@@ -99,10 +99,7 @@ def _projector_file(model: ModelTraits) -> str | bool:
 
 def commands(model: ModelTraits, flags: Chosen) -> list[list[str]]:
     checkpoint = model.checkpoint
-    source = (
-        ["--remote", checkpoint.lasting_name] if checkpoint.is_remote else [str(checkpoint.folder)]
-    )
-    convert = ["python", "convert_hf_to_gguf.py", *source]
+    convert = ["python", "convert_hf_to_gguf.py", str(checkpoint.folder)]
     commands = [[*convert, "--outfile", gguf_name(checkpoint)]]
     if _DENSE_FLAG in flags:
         commands[0].append(_DENSE_FLAG)
