@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from ckpt.checks.catalog import ALLOWABLE, FAMILIES
+from ckpt.checks.serving import TARGETS
 from ckpt_trainer import TrainConfig
 
 FINDINGS = """\
@@ -32,6 +33,14 @@ Under `lora`, the defaults are `r: 16`, a `lora_alpha` of twice the rank and
 | Key | Default | Meaning |
 |---|---|---|"""
 
+SERVING = """\
+# Serving rules
+
+<!-- Written by generate.py from ckpt/checks/serving/. Edit those lists, not this page. -->
+
+What [`validate --for`](serving.md) looks for. The last column names the file that a rule was read
+from: in vLLM's package, or in llama.cpp's repository."""
+
 
 def findings() -> list[str]:
     lines = [FINDINGS]
@@ -54,8 +63,27 @@ def config() -> list[str]:
     return lines
 
 
+def serving() -> list[str]:
+    lines = [SERVING]
+    for target in TARGETS.values():
+        lines += ["", f"## {target.title} {target.version}", ""]
+        lines += ["| Flag | Needed for | Read in |", "|---|---|---|"]
+        for flag in (*target.model.flags, *target.adapter.flags):
+            lines.append(f"| `{flag.name}` | {flag.needed_for} | `{flag.source}` |")
+        for kind, needed in (("A model", target.model), ("An adapter", target.adapter)):
+            header = f"| {kind} with | Verdict | Because {target.title} | Read in |"
+            lines += ["", header, "|---|---|---|---|"]
+            for rule in needed.rules:
+                lines.append(f"| {rule.has} | {rule.effect} | {rule.outcome} | `{rule.source}` |")
+    return lines
+
+
 def pages() -> dict[Path, str]:
-    written = {"findings.md": findings(), "training-config.md": config()}
+    written = {
+        "findings.md": findings(),
+        "training-config.md": config(),
+        "serving-rules.md": serving(),
+    }
     return {Path(__file__).with_name(n): "\n".join(lines) + "\n" for n, lines in written.items()}
 
 

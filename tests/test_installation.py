@@ -38,3 +38,5 @@ def test_merge_works_when_installed_from(source, adapter, tmp_path, out):
     assert Path(where.stdout.strip()).is_relative_to(site)
     subprocess.run([site / "bin/ckpt", "merge", adapter, "-o", out], **options)
     assert tiny.load(out).config.model_type == "llama"
+    for target in ("vllm", "llama.cpp"):  # whose lists of architectures are data files
+        subprocess.run([site / "bin/ckpt", "validate", out, "--for", target, "--quick"], **options)

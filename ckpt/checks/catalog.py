@@ -258,12 +258,14 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "loss-flat": _warning("The log shows a run that learned nothing."),
     },
     "Serving": {
-        "serving-unsupported": _error("The target of `validate --for` refuses it, or crashes."),
+        "serving-unsupported": _error("With `--for`: vLLM or llama.cpp refuses it, or crashes."),
         "serving-loses": _error(
-            "The target runs without a part of it. A warning where that may be harmless, and a "
-            "note where a flag prevents it."
+            "It runs there, but a part of it is lost. A warning where that may be harmless, and "
+            "a note where a flag prevents it."
         ),
-        "serving-unknown": _warning("The target's rules do not settle it, or the base is absent."),
+        "serving-unknown": _warning(
+            "The rules do not say whether it works there, or its base is absent."
+        ),
     },
     "Failures of a command": {
         "not-found": _error("There is no such path, repository or adapter."),

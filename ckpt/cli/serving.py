@@ -19,9 +19,15 @@ _VERDICTS = {
 
 
 def render(screen: Screen, serving: Serving) -> None:
-    """Print the verdict, the flags and the command."""
+    """Print the verdict, the flags and the commands."""
+    from ckpt.checks.serving import TARGETS  # not at the top, where every command would wait for it
+
     text, style = _VERDICTS[serving.verdict]
     screen.line()
-    screen.line((text.format(serving.target), style), f" (by the source of {serving.version})")
+    screen.line(
+        (text.format(TARGETS[serving.target].title), style),
+        f" (rules for version {serving.version})",
+    )
     screen.field("needs", shlex.join(serving.flags))
-    screen.field("serve with", serving.command, "cyan")
+    for number, command in enumerate(serving.commands):
+        screen.field("" if number else "serve with", command, "cyan")

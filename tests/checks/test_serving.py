@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from pathlib import Path
 
 import peft
 import pytest
@@ -10,13 +9,13 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import ckpt
 from ckpt.checks import serving
 from ckpt.checks.subject import Subject
 from ckpt.store.checkpoint import Checkpoint
 from fixtures import tiny
 from tests.helpers import needs
 
-PAGE = Path(__file__).parents[2] / "docs/serving.md"
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 EMBEDDING_FLAG = "--enable-lora-embedding-modules"
 
@@ -34,7 +33,7 @@ def assert_verdicts(folder, base, vllm, llama_cpp):
         result, findings = assess(folder, target, base)
         problems = [each for each in findings if each.severity != "note"]
         assert result.verdict == verdict, (target, findings)
-        assert (result.command is None) == (verdict == "fails")
+        assert (not result.commands) == (verdict == "fails")
         assert [each.code for each in problems] == ([codes[verdict]] if words else []), problems
         assert all(words in each.message and each.fix for each in problems), problems
 
@@ -78,7 +77,7 @@ def test_the_commands_for_a_plain_model_and_adapter(base, adapter):
     def words(folder, target, on=None):
         result, findings = assess(folder, target, on)
         assert (result.verdict, findings) == ("works", [])
-        return [shlex.split(step) for step in result.command.split(" && ")]
+        return [shlex.split(step) for step in result.commands]
 
     assert words(base, "vllm") == [["vllm", "serve", str(base)]]
     assert words(adapter, "vllm", base) == [
@@ -88,16 +87,17 @@ def test_the_commands_for_a_plain_model_and_adapter(base, adapter):
         ["python", "convert_hf_to_gguf.py", str(base), "--outfile", "base.gguf"],
         ["llama-server", "-m", "base.gguf"],
     ]
-    convert, serve = words(adapter, "llama.cpp", base)
+    convert_base, convert, serve = words(adapter, "llama.cpp", base)
+    assert convert_base == words(base, "llama.cpp")[0]
     assert convert[2:] == [str(adapter), "--base", str(base), "--outfile", "adapter-lora.gguf"]
     assert serve == ["llama-server", "-m", "base.gguf", "--lora", "adapter-lora.gguf"]
 
 
 def test_an_awkward_path_survives_the_shell_and_both_parsers(base, adapter):
     odd = adapter.rename(adapter.with_name("lr=1,r=4 {it's}"))
-    module = shlex.split(assess(odd, "vllm", base)[0].command)[-1]
+    module = shlex.split(assess(odd, "vllm", base)[0].commands[-1])[-1]
     assert json.loads(module)["path"] == str(odd)
-    assert "," not in shlex.split(assess(odd, "llama.cpp", base)[0].command)[-1]
+    assert "," not in shlex.split(assess(odd, "llama.cpp", base)[0].commands[-1])[-1]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_the_scale_for_llama_cpp_restores_that_of_peft(base, out, lora):
     result, [note] = assess(out, "llama.cpp", base)
     flag, value = result.flags
     assert (result.verdict, flag, note.severity) == ("works", "--lora-scaled", "note")
-    assert "--lora" not in shlex.split(result.command)
+    assert "--lora" not in shlex.split(result.commands[-1])
     applied = float(value.rpartition(":")[2]) * 12 / layer.r["default"]
     assert applied == pytest.approx(layer.scaling["default"])
 
@@ -221,7 +221,7 @@ def test_fused_experts(tmp_path, out, kind, parameters, vllm, is_mixed):
     base = save_base(tmp_path / "base", kind)
     tiny.save_adapter(out, base, target_parameters=parameters)
     assert_verdicts(out, base, vllm, "fails: fused experts")
-    words = shlex.split(assess(out, "vllm", base)[0].command)
+    words = shlex.split(assess(out, "vllm", base)[0].commands[-1])
     assert ("--enable-mixed-moe-lora-format" in words) == is_mixed
     assert ('"is_3d_lora_weight": true' in words[-1]) == is_mixed
 
@@ -229,20 +229,21 @@ def test_fused_experts(tmp_path, out, kind, parameters, vllm, is_mixed):
 def test_a_vision_tower(tmp_path, out):
     base = save_base(tmp_path / "base", "llava")
     tiny.save_adapter(out, base)
-    assert_verdicts(base, None, "works", "loses: Only the language model")
-    assert_verdicts(out, base, "works", "loses: vision_tower")
+    assert_verdicts(base, None, "works", "loses: only the language model")
     assert "--enable-tower-connector-lora" in assess(out, "vllm", base)[0].flags
 
     tiny.edit_json(base / "config.json", architectures=["Gemma3ForConditionalGeneration"])
+    assert_verdicts(out, base, "works", "loses: vision_tower")
     result, _ = assess(base, "llama.cpp")
     assert (result.verdict, result.flags) == ("works", ("--mmproj", "mmproj-base.gguf"))
-    assert "--mmproj --outfile mmproj-base.gguf" in result.command
+    assert "--mmproj --outfile mmproj-base.gguf" in result.commands[1]
 
 
 def test_gpt2(tmp_path, out):
     base = save_base(tmp_path / "base", "gpt2")
     tiny.save_adapter(out, base, target_modules=["c_attn"])
     assert_verdicts(base, None, "works", "fails: n_ctx")
+    tiny.edit_json(base / "config.json", n_ctx=1024)
     assert_verdicts(out, base, "fails: takes no adapters", "fails: transposes")
 
 
@@ -268,10 +269,10 @@ def test_keys_that_hold_the_name_of_the_adapter(base, adapter):
 def test_without_its_base_an_adapter_still_gets_its_flags(base, out):
     tiny.save_adapter(out, base, r=32)
     assert_verdicts(out, None, "unknown: not checked", "unknown: not checked")
-    assert "serve BASE --enable-lora --max-lora-rank 32" in assess(out, "vllm")[0].command
+    assert "serve BASE --enable-lora --max-lora-rank 32" in assess(out, "vllm")[0].commands[0]
     tiny.edit_json(out / "adapter_config.json", base_model_name_or_path="org/model")
-    assert "serve org/model " in assess(out, "vllm")[0].command
-    assert "--base" not in assess(out, "llama.cpp")[0].command
+    assert "serve org/model " in assess(out, "vllm")[0].commands[0]
+    assert "--base" not in assess(out, "llama.cpp")[0].commands[0]
 
 
 @pytest.mark.parametrize(
@@ -288,6 +289,26 @@ def test_without_its_base_an_adapter_still_gets_its_flags(base, out):
 def test_heads(out, name, tied, vllm, llama_cpp):
     add_sentencepiece(save_model(out, name, tie_word_embeddings=tied))
     assert_verdicts(out, None, vllm, llama_cpp)
+
+
+@pytest.mark.parametrize(
+    "lora", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}]
+)
+def test_a_head_that_an_adapter_trained_on_gemma_is_lost_and_merging_is_no_remedy(
+    tmp_path, out, lora
+):
+    base = add_sentencepiece(save_model(tmp_path / "base", "Gemma2ForCausalLM"))
+    tiny.save_adapter(out, base, **lora)
+    result, [found] = assess(out, "llama.cpp", base)
+    assert result.verdict == "loses"
+    assert "lm_head" in found.message
+    assert "merge" not in found.fix
+
+
+def test_vllm_has_no_place_even_for_a_copy_of_the_embedding_on_gemma_2(out):
+    add_sentencepiece(save_model(out, "Gemma2ForCausalLM"))
+    tiny.edit_tensors(out, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"]})
+    assert_verdicts(out, None, "fails: lm_head.weight", "works")
 
 
 def test_a_head_that_only_repeats_the_embedding_is_no_loss(out):
@@ -364,7 +385,7 @@ def test_sentence_transformers_modules(base, architecture, pooling, dense, vllm,
     tiny.edit_json(base / "config.json", architectures=[architecture])
     add_modules(base, pooling, dense)
     assert_verdicts(base, None, vllm, llama_cpp)
-    convert = (assess(base, "llama.cpp")[0].command or "").partition("&&")[0]
+    convert = next(iter(assess(base, "llama.cpp")[0].commands), "")
     assert ("-dense-modules" in convert) == (architecture == "Gemma3TextModel")
 
 
@@ -376,10 +397,30 @@ def test_a_faulty_file_is_a_finding_and_leaves_the_verdict_open(base, text):
         assert (result.verdict, [each.code for each in findings]) == ("unknown", ["file-corrupt"])
 
 
+def test_a_fault_in_an_older_checkpoint_leaves_the_verdict_on_a_run(run):
+    oldest = min(run.glob("checkpoint-*"))
+    (oldest / "adapter_model.safetensors").write_bytes(b"cut off")
+    result = ckpt.validate(run, target="vllm")
+    assert (result.ok, result.serving.verdict) == (False, "works")
+
+
+def test_several_checkpoints_get_findings_and_no_verdict(base, tmp_path):
+    tiny.save_adapter(tmp_path / "dora", base, use_dora=True)
+    result = ckpt.validate(tmp_path, target="vllm")
+    assert [each.code for each in result.findings] == ["serving-unsupported"]
+    assert result.serving is None
+    assert "name one" in result.notes[0]
+
+
+def test_an_unknown_target_is_refused(base):
+    with pytest.raises(ValueError, match="ollama"):
+        ckpt.validate(base, target="ollama")
+
+
 def test_the_command_line(base, out, run, command):
     tiny.save_adapter(out, base, r=32, alpha_pattern={"q_proj": 1})
     shown = command("validate", out, "--for", "vllm").stdout
-    assert "Should work in vllm" in shown
+    assert "Should work in vLLM" in shown
     assert "--enable-lora --max-lora-rank 32" in shown
     report = json.loads(command("validate", out, "--for", "llama.cpp", "--json", status=1).stdout)
     assert report["serving"]["verdict"] == "loses"
@@ -391,28 +432,3 @@ def test_the_command_line(base, out, run, command):
     assert "Not known to work" in command("validate", base, "--for", "vllm", status=1).stdout
     file.write_bytes(file.read_bytes()[:100])
     assert "Not known to work" in command("validate", base, "--for", "vllm", status=1).stdout
-
-
-def tables():
-    """The rules, as the manual lists them."""
-    lines = []
-    for target in serving.TARGETS.values():
-        lines += [f"## {target.title} {target.version}", ""]
-        lines += ["| Flag | Needed for | Read in |", "|---|---|---|"]
-        for flag in (*target.model.flags, *target.adapter.flags):
-            lines.append(f"| `{flag.name}` | {flag.needed_for} | `{flag.source}` |")
-        for kind, needed in (("A model", target.model), ("An adapter", target.adapter)):
-            lines += ["", f"| {kind} with | Verdict | Why | Read in |", "|---|---|---|---|"]
-            for rule in needed.rules:
-                lines.append(f"| {rule.has} | {rule.effect} | {rule.outcome} | `{rule.source}` |")
-        lines.append("")
-    return "\n".join(lines)
-
-
-def test_the_manual_lists_the_rules():
-    assert PAGE.read_text(encoding="utf-8").endswith(tables()), "Run this file to rewrite them."
-
-
-if __name__ == "__main__":
-    prose = PAGE.read_text(encoding="utf-8").partition("## vLLM ")[0]
-    PAGE.write_text(prose + tables(), encoding="utf-8")

@@ -30,7 +30,7 @@ class Serving:
     version: str  # of the target, whose source the rules were read from
     verdict: Verdict
     flags: tuple[str, ...]  # those that this checkpoint needs, as words of a command line
-    command: str | None  # for a shell; None if it would fail
+    commands: tuple[str, ...]  # for a shell, in order; none if it would fail
 
 
 def assess(
@@ -59,11 +59,11 @@ def assess(
     except (CkptError, OSError) as error:
         assessment.note_error(error)
     verdict: Verdict = next((e for e in _WORST_FIRST if e in assessment.effects), "works")
-    command = " && ".join(map(shlex.join, commands)) if commands and verdict != "fails" else None
-    flags = tuple(rules.arguments(assessment.flags)) if command else ()
+    lines = () if verdict == "fails" else tuple(map(shlex.join, commands))
+    flags = tuple(rules.arguments(assessment.flags)) if lines else ()
     # A flag is no help to a checkpoint that fails anyway.
-    findings = assessment.findings + (assessment.reminders if command else [])
-    serving = Serving(target, TARGETS[target].version, verdict, flags, command)
+    findings = assessment.findings + (assessment.reminders if lines else [])
+    serving = Serving(target, TARGETS[target].version, verdict, flags, lines)
     return serving, list(dict.fromkeys(findings))
 
 
@@ -74,10 +74,6 @@ class _Assessment:
     findings: list[Finding] = field(default_factory=list)
     flags: dict[str, str | None] = field(default_factory=dict)
     reminders: list[Finding] = field(default_factory=list)  # of flags that are easy to forget
-
-    @property
-    def _title(self) -> str:
-        return f"{self.target.title} {self.target.version}"
 
     def of_model(self, model: ModelTraits) -> list[list[str]]:
         """Apply the rules for a model, and return the commands that serve it."""
@@ -90,8 +86,8 @@ class _Assessment:
         base = adapter.base
         self._apply(self.target.adapter.rules, adapter, base.checkpoint if base else None)
         if base:
-            self._apply(self.target.base_rules, base)
-            self._choose(self.target.base_flags, base)
+            self._apply(self.target.model.rules, base)
+            self._choose(self.target.model.flags, base)
         else:
             self._note_missing_base(adapter.checkpoint)
         self._choose(self.target.adapter.flags, adapter)
@@ -105,8 +101,8 @@ class _Assessment:
     def _note_missing_base(self, adapter: Checkpoint) -> None:
         self.effects.add("unknown")
         message = (
-            f"The base of {adapter.name} is not on this machine, so the rules of {self._title} "
-            "that depend on its architecture were not checked."
+            f"The base of {adapter.name} is not on this machine, so the rules of "
+            f"{self.target.title} that depend on it were not checked."
         )
         self.findings.append(finding("serving-unknown", message, "Give the base with --base."))
 
@@ -122,10 +118,8 @@ class _Assessment:
             if evidence:
                 self.effects.add(rule.effect)
                 name = traits.checkpoint.name
-                message = (
-                    f"For {self._title}: {name} has {rule.has} ({wording.some(evidence)}). "
-                    f"{rule.outcome}"
-                )
+                shown = wording.some(sorted(evidence, key=wording.natural_order), 2)
+                message = f"{name} has {rule.has} ({shown}). {self.target.title} {rule.outcome}."
                 self.findings.append(_finding(rule, message, _fix(rule.fix, name, base)))
 
     def _choose(self, every: Iterable[Flag[Traits]], traits: Traits) -> None:
@@ -136,10 +130,10 @@ class _Assessment:
             self.flags[flag.name] = None if value is True else value
             if flag.is_silent:
                 message = (
-                    f"For {self._title}: {traits.checkpoint.name} has {flag.needed_for}, which is "
-                    f"ignored without {flag.name}."
+                    f"{traits.checkpoint.name} has {flag.needed_for}. {self.target.title} "
+                    f"ignores that without {flag.name}."
                 )
-                fix = f"Pass {shlex.join(rules.arguments({flag.name: self.flags[flag.name]}))}."
+                fix = f"Pass {shlex.join(rules.arguments({flag.name: self.flags[flag.name]}))}"
                 self.reminders.append(finding("serving-loses", message, fix, "note"))
 
 
@@ -155,6 +149,7 @@ def _fix(template: str, name: str, base: Checkpoint | None) -> str:
     on_base = ["--base", base.name] if base else []
     return template.format(
         merge=wording.command("merge", name, *on_base),
+        stack=wording.command("stack", name),
         recover=wording.command("recover", name),
         consolidate=wording.command("consolidate", name),
     )

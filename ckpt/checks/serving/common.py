@@ -6,8 +6,11 @@ from ckpt.checks.serving.adapter_traits import AdapterTraits
 from ckpt.checks.serving.model_traits import ModelTraits
 from ckpt.checks.serving.rules import Rule
 
-MERGE = "Merge it, and serve the result: {merge}"
+MERGE = "Merge it, then check the result with --for too: {merge}"
 KEEP_HEAD = "Serve it with transformers, or train again with the head tied to the embedding."
+REMOVE_HEAD = (
+    "If it only repeats the embedding, save the model without it. If not, use transformers."
+)
 DEQUANTIZE = "Use an unquantized copy of the model."
 USE_PEFT = "Serve it with PEFT."
 USE_SENTENCE_TRANSFORMERS = "Serve it with sentence-transformers."
@@ -22,7 +25,7 @@ def model_rules(
             "fails",
             "another layout than `save_pretrained` writes",
             lambda model: model.layout_faults(*files.split()),
-            "It loads a folder with a config and whole weights under a name that it looks for.",
+            "needs a config, and whole weights under a file name that it knows",
             "Give the folder its config.json and a model.safetensors. For shards: {consolidate}",
             weights,
         ),
@@ -30,7 +33,7 @@ def model_rules(
             "fails",
             "LoRA weights inside the model",
             lambda model: model.tensors_like(r"\.base_layer\.weight$"),
-            "It stops at a tensor for which the architecture has no place.",
+            "stops at a tensor for which the architecture has no place",
             "Turn it into a plain model: {recover}",
             names,
         ),
@@ -38,7 +41,7 @@ def model_rules(
             "fails",
             "a value head on a language model",
             lambda model: model.value_head,
-            "It stops at a tensor for which the architecture has no place.",
+            "stops at a tensor for which the architecture has no place",
             "Save the model again without the value head.",
             names,
         ),
@@ -46,7 +49,7 @@ def model_rules(
             "fails",
             "no tokenizer",
             lambda model: model.missing_tokenizer,
-            "It looks for the tokenizer in the model's folder.",
+            "looks for the tokenizer in the model's folder",
             "Copy the tokenizer files of the model that it was trained from into the folder.",
             tokenizer,
         ),
@@ -60,7 +63,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "fails",
             "another layout than PEFT writes",
             lambda adapter: adapter.layout_faults(*files.split()),
-            "It loads adapter_config.json and one adapter_model file with PEFT's keys.",
+            "loads adapter_config.json and one adapter_model file with PEFT's keys",
             "Rewrite it: {recover}",
             loader,
         ),
@@ -68,7 +71,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "fails",
             "another method than LoRA",
             lambda adapter: adapter.other_method,
-            "It loads only LoRA.",
+            "loads only LoRA",
             "Merge it into its base if the method allows that, or serve it with PEFT.",
             loader,
         ),
@@ -76,7 +79,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "fails",
             "DoRA or a LoRA bias",
             lambda adapter: adapter.switched_on("use_dora", "lora_bias"),
-            "It refuses both.",
+            "supports neither",
             MERGE,
             loader,
         ),
@@ -84,7 +87,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "fails",
             "trainable tokens",
             lambda adapter: adapter.token_rows,
-            "It stops at a tensor that is no LoRA factor.",
+            "stops at a tensor that is not a LoRA factor",
             MERGE,
             loader,
         ),
@@ -92,7 +95,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "fails",
             "a larger vocabulary than its base",
             lambda adapter: adapter.added_rows,
-            "An adapter cannot add rows to the base.",
+            "cannot add an adapter's tokens to the base",
             MERGE,
             shapes,
         ),
@@ -100,7 +103,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "loses",
             "trained weights under a LoRA on the embedding or head",
             lambda adapter: adapter.trained_embedding_copies,
-            "It skips them and uses the base's.",
+            "skips them and uses the base's",
             MERGE,
             loader,
         ),
@@ -108,7 +111,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "loses",
             "weights in a side file",
             lambda adapter: adapter.side_files,
-            "It reads only the adapter's own file.",
+            "reads only the adapter's own file",
             MERGE,
             loader,
         ),
@@ -116,7 +119,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
             "loses",
             "sentence-transformers modules of its own",
             lambda adapter: adapter.own_modules,
-            "It reads no module from an adapter's folder.",
+            "reads no module from an adapter's folder",
             MERGE,
             loader,
             "warning",

@@ -25,8 +25,8 @@ class Rule(Generic[Traits]):
     effect: Effect
     has: str  # completes "The checkpoint has ..."
     evidence: Callable[[Traits], Sequence[str]]  # the names that show it; empty if none do
-    outcome: str  # what the target does about it
-    fix: str  # {merge}, {recover} and {consolidate} stand for those commands
+    outcome: str  # completes "vLLM ..." or "llama.cpp ..."
+    fix: str  # {merge}, {stack}, {recover} and {consolidate} stand for those commands
     source: str  # the target's file that it was read from
     severity: Severity | None = None  # where it is not the usual one of its finding
 
@@ -36,7 +36,7 @@ class Flag(Generic[Traits]):
     """A flag that a target needs for some checkpoints."""
 
     name: str
-    needed_for: str
+    needed_for: str  # completes "The checkpoint has ..."
     value: Callable[[Traits], str | bool]  # True for a flag without a value, False to leave it out
     source: str
     is_silent: bool = False  # whether the target runs without it, and computes something else
@@ -56,10 +56,7 @@ class Target:
     title: str
     version: str
     model: Requirements[ModelTraits]
-    adapter: Requirements[AdapterTraits]
-    # The part of `model` that also holds for the base of an adapter.
-    base_rules: tuple[Rule[ModelTraits], ...]
-    base_flags: tuple[Flag[ModelTraits], ...]
+    adapter: Requirements[AdapterTraits]  # whose base must meet those of a model
 
 
 def arguments(flags: Chosen) -> list[str]:

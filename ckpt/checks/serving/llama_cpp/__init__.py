@@ -8,6 +8,4 @@ TARGET = Target(
     version="f5e6915c2",
     model=Requirements(models.RULES, models.FLAGS, models.commands),
     adapter=Requirements(adapters.RULES, adapters.FLAGS, adapters.commands),
-    base_rules=models.BASE_RULES,
-    base_flags=(),
 )

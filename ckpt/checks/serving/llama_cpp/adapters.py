@@ -7,6 +7,7 @@ import math
 from ckpt.checks.serving import common, rules
 from ckpt.checks.serving.adapter_traits import AdapterTraits
 from ckpt.checks.serving.common import MERGE
+from ckpt.checks.serving.llama_cpp import models
 from ckpt.checks.serving.llama_cpp.models import (
     BASE_SOURCE,
     DROP_HEAD,
@@ -16,7 +17,7 @@ from ckpt.checks.serving.llama_cpp.models import (
 )
 from ckpt.checks.serving.model_traits import TOWER
 from ckpt.checks.serving.rules import Chosen, Flag, Rule
-from ckpt.model import modelconfig
+from ckpt.model import modelconfig, parameter_map
 
 _LORA = "convert_lora_to_gguf.py"
 _RUNTIME = "src/llama-adapter.cpp"
@@ -26,9 +27,17 @@ def _is_norm(name: str) -> bool:
     return "_layernorm" in name or ".norm" in name
 
 
+def _dropped_head(adapter: AdapterTraits) -> list[str]:
+    """List what it trained of a head that the converter leaves out, by LoRA or whole."""
+    if text_architecture(adapter.base) not in DROP_HEAD:
+        return []
+    return adapter.head_lora + list(filter(parameter_map.is_head, adapter.whole_tensors))
+
+
 def _whole_text_tensors(adapter: AdapterTraits) -> list[str]:
     """List the whole tensors that the converter does not pass over."""
-    names = adapter.whole_tensors
+    dropped = _dropped_head(adapter)
+    names = [name for name in adapter.whole_tensors if name not in dropped]
     return [name for name in names if not TOWER.search(name) and ".base_layer.weight" not in name]
 
 
@@ -67,6 +76,7 @@ def _base_is_tied(adapter: AdapterTraits) -> bool:
 
 
 def commands(adapter: AdapterTraits, flags: Chosen) -> list[list[str]]:
+    """List the commands that convert the base and the adapter, and last the one that serves."""
     output = gguf_name(adapter.checkpoint, "-lora")
     convert = ["python", "convert_lora_to_gguf.py", str(adapter.checkpoint.folder)]
     # Without --base, it takes the base in the config for a Hub id, even if that is a folder.
@@ -74,12 +84,10 @@ def commands(adapter: AdapterTraits, flags: Chosen) -> list[list[str]]:
         convert += ["--base", str(adapter.base.checkpoint.folder)]
     elif not adapter.base_repository:
         convert += ["--base", "BASE"]
-    base = gguf_name(adapter.base.checkpoint) if adapter.base else "BASE.gguf"
+    without_base = [["llama-server", "-m", "BASE.gguf", *rules.arguments(flags)]]
+    *convert_base, serve = models.commands(adapter.base, flags) if adapter.base else without_base
     plain = [] if "--lora-scaled" in flags else ["--lora", output]
-    return [
-        [*convert, "--outfile", output],
-        ["llama-server", "-m", base, *plain, *rules.arguments(flags)],
-    ]
+    return [*convert_base, [*convert, "--outfile", output], [*serve, *plain]]
 
 
 RULES = (
@@ -90,7 +98,7 @@ RULES = (
         "fails",
         "biases or modules that were saved whole",
         lambda adapter: [name for name in _whole_text_tensors(adapter) if not _is_norm(name)],
-        "The converter stops at a tensor that is no LoRA factor.",
+        "converts only LoRA factors, and stops at these",
         MERGE,
         _LORA,
     ),
@@ -98,7 +106,7 @@ RULES = (
         "loses",
         "norms that were saved whole",
         lambda adapter: [name for name in _whole_text_tensors(adapter) if _is_norm(name)],
-        "They are converted, and then skipped when the adapter is loaded.",
+        "converts them, and then skips them when it loads the adapter",
         MERGE,
         _RUNTIME,
     ),
@@ -106,15 +114,15 @@ RULES = (
         "loses",
         "scales that differ between layers",
         _uneven_scales,
-        "It ignores alpha_pattern and use_rslora, so these layers get the wrong strength.",
-        MERGE,
+        "ignores alpha_pattern and use_rslora, so these layers get the wrong strength",
+        "Rewrite it with one scale for all layers: {stack}\nOr merge it: {merge}",
         "src/llama-adapter.h",
     ),
     Rule[AdapterTraits](
         "loses",
         "weights for a vision or audio tower",
         lambda adapter: adapter.towers,
-        "The converter keeps only those of the language model.",
+        "converts only those of the language model",
         MERGE,
         BASE_SOURCE,
     ),
@@ -122,16 +130,16 @@ RULES = (
         "fails",
         "LoRA on fused experts",
         lambda adapter: [layer.target for layer in adapter.fused_experts],
-        "The converter has no name for them.",
+        "cannot convert it",
         MERGE,
         _LORA,
     ),
     Rule[AdapterTraits](
         "loses",
-        "LoRA on the head of Gemma or Gemma 2",
-        lambda a: a.head_lora if text_architecture(a.base) in DROP_HEAD else [],
-        "The converter drops it, as it would drop the head of the merged model.",
-        "Serve it with PEFT, or train again without lm_head among the targets.",
+        "a trained output head on Gemma or Gemma 2",
+        _dropped_head,
+        "drops it without a warning, as it would drop the head of the merged model",
+        "Serve it with PEFT, or train again with lm_head left as it is.",
         GEMMA_SOURCE,
     ),
     Rule[AdapterTraits](
@@ -140,7 +148,7 @@ RULES = (
         lambda a: (
             a.head_lora if _base_is_tied(a) and text_architecture(a.base) not in DROP_HEAD else []
         ),
-        "It converts, and then does not load, because the base's file has no head.",
+        "converts it, and then cannot load it, because the base's GGUF file has no head",
         MERGE,
         _RUNTIME,
     ),
@@ -148,7 +156,7 @@ RULES = (
         "fails",
         "LoRA on an embedding that is tied to the head",
         lambda adapter: adapter.embedding_lora if _base_is_tied(adapter) else [],
-        "It applies the factors to the head too, where they do not fit, and aborts.",
+        "applies the factors to the head too, where they do not fit, and aborts",
         MERGE,
         "src/llama-graph.cpp",
     ),
@@ -160,7 +168,7 @@ RULES = (
             if text_architecture(a.base) == "GPT2LMHeadModel"
             else []
         ),
-        "The converter transposes the update, which then does not fit or is wrong.",
+        "transposes the update, which then does not fit or is wrong",
         MERGE,
         "conversion/gpt2.py",
     ),
@@ -168,7 +176,7 @@ RULES = (
         "fails",
         "BD-LoRA, QALoRA or replicated layers",
         lambda adapter: adapter.switched_on("use_bdlora", "use_qalora", "layer_replication"),
-        "Each pair of factors must have the shape of a tensor of the base.",
+        "needs each pair of factors to have the shape of a tensor of the base",
         common.USE_PEFT,
         _RUNTIME,
     ),
@@ -176,7 +184,7 @@ RULES = (
         "loses",
         "an initialisation that changed the base, such as PiSSA",
         lambda a: [a.config.base_altering_init] if a.config.base_altering_init else [],
-        "It adds the adapter to the base as that is, which is right only for the changed base.",
+        "does not repeat that change, so it needs the changed base",
         "Convert it with PEFT's path_initial_model_for_weight_conversion.",
         _LORA,
         "warning",
@@ -185,7 +193,7 @@ RULES = (
         "loses",
         "a tokenizer of its own",
         lambda adapter: adapter.tokenizer_changes,
-        "A converted adapter holds no tokenizer, so the base's is used.",
+        "uses the base's, since a converted adapter holds none",
         MERGE,
         _LORA,
         "warning",
@@ -194,7 +202,7 @@ RULES = (
 FLAGS = (
     Flag[AdapterTraits](
         "--lora-scaled",
-        "the scale of rsLoRA, or of one alpha_pattern for all layers",
+        "another scale than lora_alpha / r, as with rsLoRA",
         _scaled_file,
         "src/llama-adapter.h",
         is_silent=True,

@@ -98,6 +98,7 @@ def _projector_file(model: ModelTraits) -> str | bool:
 
 
 def commands(model: ModelTraits, flags: Chosen) -> list[list[str]]:
+    """List the commands that convert the model, and last the one that serves it."""
     checkpoint = model.checkpoint
     convert = ["python", "convert_hf_to_gguf.py", str(checkpoint.folder)]
     commands = [[*convert, "--outfile", gguf_name(checkpoint)]]
@@ -109,26 +110,6 @@ def commands(model: ModelTraits, flags: Chosen) -> list[list[str]]:
     return [*commands, ["llama-server", "-m", gguf_name(checkpoint), *rules.arguments(serving)]]
 
 
-BASE_RULES = (
-    Rule[ModelTraits](
-        "fails",
-        "an architecture that is not in this version's list",
-        _unlisted,
-        "The converters of this version stop there.",
-        "Look for the architecture in the list of a later version.",
-        _LISTS,
-    ),
-    Rule[ModelTraits](
-        "fails",
-        "a quantization that the converters do not undo",
-        lambda m: (
-            [m.quantization] if m.quantization and m.quantization not in _QUANTIZATIONS else []
-        ),
-        "They stop there, also for the base of an adapter.",
-        common.DEQUANTIZE,
-        BASE_SOURCE,
-    ),
-)
 RULES = (
     *common.model_rules(
         weights=BASE_SOURCE,
@@ -136,12 +117,29 @@ RULES = (
         tokenizer=BASE_SOURCE,
         files="model*.safetensors pytorch_model*.bin",
     ),
-    *BASE_RULES,
+    Rule[ModelTraits](
+        "fails",
+        "an architecture that is not in this version's list",
+        _unlisted,
+        "has no converter for it",
+        "Look for the architecture in the list of a later version.",
+        _LISTS,
+    ),
+    Rule[ModelTraits](
+        "fails",
+        "a quantization that cannot be converted",
+        lambda m: (
+            [m.quantization] if m.quantization and m.quantization not in _QUANTIZATIONS else []
+        ),
+        "stops there",
+        common.DEQUANTIZE,
+        BASE_SOURCE,
+    ),
     Rule[ModelTraits](
         "loses",
         "an output head of its own on Gemma or Gemma 2",
         lambda model: model.own_heads if text_architecture(model) in DROP_HEAD else [],
-        "The converter drops the head, and the embedding is used in its place.",
+        "drops the head without a warning, and uses the embedding in its place",
         common.KEEP_HEAD,
         GEMMA_SOURCE,
     ),
@@ -149,15 +147,15 @@ RULES = (
         "fails",
         "a stored output head on Cohere",
         lambda model: model.stored_heads if text_architecture(model) in _REFUSE_HEAD else [],
-        "The format has no place for it.",
-        common.KEEP_HEAD,
+        "has no place for it",
+        common.REMOVE_HEAD,
         "gguf-py/gguf/constants.py",
     ),
     Rule[ModelTraits](
         "fails",
         "a GPT-2 config without its old key for the context",
         lambda model: _missing_key(model, "GPT2LMHeadModel", "n_ctx"),
-        "The converter needs that key.",
+        "needs that key",
         "Add n_ctx to config.json, with the value of n_positions.",
         "conversion/gpt2.py",
     ),
@@ -165,7 +163,7 @@ RULES = (
         "unknown",
         "a GPT-NeoX config without its old key for RoPE",
         lambda model: _missing_key(model, "GPTNeoXForCausalLM", "rotary_pct"),
-        "The converter needs that key, which transformers 5 neither writes nor hands on.",
+        "needs that key, which transformers 5 neither writes nor hands on",
         "Add rotary_pct to config.json, with the value of partial_rotary_factor, and convert "
         "under transformers 4.",
         "conversion/gptneox.py",
@@ -174,7 +172,7 @@ RULES = (
         "fails",
         "no SentencePiece file",
         _missing_sentencepiece,
-        "The converter reads this architecture's vocabulary from no other file.",
+        "reads this architecture's vocabulary from no other file",
         "Copy tokenizer.model from the model that it was trained from.",
         BASE_SOURCE,
     ),
@@ -182,7 +180,7 @@ RULES = (
         "loses",
         "added tokens that only tokenizer.json lists",
         _dropped_tokens,
-        "The converter reads tokenizer.model instead, and turns them into padding.",
+        "reads tokenizer.model instead, and turns them into padding",
         "List them with their ids in a file added_tokens.json.",
         BASE_SOURCE,
     ),
@@ -190,7 +188,7 @@ RULES = (
         "loses",
         "a vision or audio tower for which there is no converter",
         lambda m: [] if _converts_towers(m) or _unlisted(m) else m.tensors_like(TOWER),
-        "Only the language model is converted.",
+        "converts only the language model",
         "Use it for text only, or serve it elsewhere.",
         _LISTS,
         "warning",
@@ -203,7 +201,7 @@ RULES = (
             if m.architecture == "BertForSequenceClassification"
             else []
         ),
-        "The converter drops the pooler, so the scores differ.",
+        "drops the pooler, so the scores differ",
         "Serve it with transformers.",
         "conversion/bert.py",
     ),
@@ -211,7 +209,7 @@ RULES = (
         "fails",
         "another pooling than mean, first token or last token",
         lambda model: model.unusual_pooling,
-        "The converter stops, or keeps just one of several modes.",
+        "stops, or keeps just one of several modes",
         common.USE_SENTENCE_TRANSFORMERS,
         BASE_SOURCE,
     ),
@@ -219,7 +217,7 @@ RULES = (
         "loses",
         "sentence-transformers modules that are not converted",
         lambda model: _dropped_dense(model) + model.unusual_modules,
-        "It keeps the pooling, and for EmbeddingGemma and LFM2 the bare matrix of a Dense module.",
+        "keeps the pooling, and for EmbeddingGemma and LFM2 the bare matrix of a Dense module",
         common.USE_SENTENCE_TRANSFORMERS,
         GEMMA_SOURCE,
     ),

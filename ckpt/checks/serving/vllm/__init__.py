@@ -8,6 +8,4 @@ TARGET = Target(
     version="0.36.0",
     model=Requirements(models.RULES, models.FLAGS, models.commands),
     adapter=Requirements(adapters.RULES, adapters.FLAGS, adapters.commands),
-    base_rules=models.RULES,
-    base_flags=models.FLAGS,
 )
