@@ -122,8 +122,9 @@ class _Examiner:
         subject, of_run = Subject(picked, self.adapter_name), findings
         base, findings = self._with_base(subject, of_run)
         # A fault in another checkpoint of the run does not keep this one from being served.
-        of_picked = [each for each in findings if each not in of_run] + own.get(picked, of_run)
-        serving, of_target = self._serving(subject, base, of_picked)
+        of_picked = next((own[each] for each in own if each.folder == picked.folder), of_run)
+        of_base = [each for each in findings if each not in of_run]
+        serving, of_target = self._serving(subject, base, of_picked + of_base)
         resume = Resumability("not-at-all", None, (), None, None)
         if sound:
             watch.add(sound.home)

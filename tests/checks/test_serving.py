@@ -294,9 +294,7 @@ def test_heads(out, name, tied, vllm, llama_cpp):
 @pytest.mark.parametrize(
     "lora", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}]
 )
-def test_a_head_that_an_adapter_trained_on_gemma_is_lost_and_merging_is_no_remedy(
-    tmp_path, out, lora
-):
+def test_merging_is_no_remedy_for_a_head_that_an_adapter_trained_on_gemma(tmp_path, out, lora):
     base = add_sentencepiece(save_model(tmp_path / "base", "Gemma2ForCausalLM"))
     tiny.save_adapter(out, base, **lora)
     result, [found] = assess(out, "llama.cpp", base)
@@ -338,7 +336,7 @@ def test_what_llama_cpp_needs_of_a_tokenizer(out):
     assert_verdicts(out, None, "works", "works")
     (out / "added_tokens.json").unlink()
     tiny.edit_json(out / "tokenizer_config.json", added_tokens_decoder={})
-    assert_verdicts(out, None, "works", "loses: <|start|>")
+    assert_verdicts(out, None, "works", "loses: <|end|>")
     for file in out.glob("tokenizer*"):
         file.unlink()
     assert_verdicts(out, None, "fails: no tokenizer", "fails: no tokenizer")
