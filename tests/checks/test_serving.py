@@ -247,6 +247,11 @@ def test_gpt2(tmp_path, out):
     assert_verdicts(out, base, "fails: takes no adapters", "fails: transposes")
 
 
+def test_gpt_neox_needs_its_old_key(base):
+    tiny.edit_json(base / "config.json", architectures=["GPTNeoXForCausalLM"])
+    assert_verdicts(base, None, "works", "fails: rotary_pct")
+
+
 def test_a_side_file(base, adapter):
     save_file({"v_head.weight": torch.ones(1, 32)}, adapter / "value_head.safetensors")
     assert_verdicts(adapter, base, "loses: value_head.safetensors", "loses: value_head")

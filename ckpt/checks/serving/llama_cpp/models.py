@@ -160,10 +160,10 @@ RULES = (
         "conversion/gpt2.py",
     ),
     Rule[ModelTraits](
-        "unknown",
+        "fails",
         "a GPT-NeoX config without its old key for RoPE",
         lambda model: _missing_key(model, "GPTNeoXForCausalLM", "rotary_pct"),
-        "needs that key, which transformers 5 neither writes nor hands on",
+        "needs that key, which transformers 5 no longer writes",
         "Add rotary_pct to config.json, with the value of partial_rotary_factor, and convert "
         "under transformers 4.",
         "conversion/gptneox.py",
