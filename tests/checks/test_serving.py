@@ -415,6 +415,12 @@ def test_several_checkpoints_get_findings_and_no_verdict(base, tmp_path):
     assert "name one" in result.notes[0]
 
 
+def test_a_folder_without_weights_gets_just_that_finding(tmp_path):
+    result = ckpt.validate(tmp_path, target="vllm")
+    assert [each.code for each in result.findings] == ["no-weights"]
+    assert (result.serving.verdict, result.serving.commands) == ("unknown", ())
+
+
 def test_an_unknown_target_is_refused(base):
     with pytest.raises(ValueError, match="ollama"):
         ckpt.validate(base, target="ollama")
@@ -428,6 +434,7 @@ def test_the_command_line(base, out, run, command):
     report = json.loads(command("validate", out, "--for", "llama.cpp", "--json", status=1).stdout)
     assert report["serving"]["verdict"] == "loses"
     assert f"ckpt merge {out} --base {base}" in report["findings"][0]["fix"]
+    assert f"ckpt stack {out}" in report["findings"][0]["fix"]
     assert f"tuned={run}" in command("validate", run, "--for", "vllm").stdout
 
     file = base / "model.safetensors"

@@ -30,7 +30,7 @@ class Serving:
     version: str  # of the target, whose source the rules were read from
     verdict: Verdict
     flags: tuple[str, ...]  # those that this checkpoint needs, as words of a command line
-    commands: tuple[str, ...]  # for a shell, in order; none if it would fail
+    commands: tuple[str, ...]  # for a shell, in order; none if it would fail or cannot be read
 
 
 def assess(
@@ -46,6 +46,8 @@ def assess(
     `base` is an adapter's. Without `with_values`, only headers and JSON are read. An error among
     `known`, the checkpoint's other findings, keeps the verdict from being "works".
     """
+    if not subject.is_readable:  # which is among the other findings
+        return Serving(target, TARGETS[target].version, "unknown", (), ()), []
     assessment = _Assessment(TARGETS[target])
     if any(each.severity == "error" for each in known):
         assessment.effects.add("unknown")

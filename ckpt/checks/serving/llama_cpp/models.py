@@ -127,11 +127,11 @@ RULES = (
     ),
     Rule[ModelTraits](
         "fails",
-        "a quantization that cannot be converted",
+        "a quantization that is not in this version's list",
         lambda m: (
             [m.quantization] if m.quantization and m.quantization not in _QUANTIZATIONS else []
         ),
-        "stops there",
+        "cannot convert it",
         common.DEQUANTIZE,
         BASE_SOURCE,
     ),

@@ -140,7 +140,7 @@ RULES = (
         "fails",
         "an initialisation that may have changed the base, such as PiSSA",
         _unusual_init,
-        f"accepts only the default and {', '.join(_PLAIN_INITS)}",
+        f"accepts only the default and these: {', '.join(_PLAIN_INITS)}",
         "Convert it with PEFT's path_initial_model_for_weight_conversion. If the base already "
         "holds the changed weights, set init_lora_weights to true in adapter_config.json.",
         _PEFT,
