@@ -257,6 +257,16 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "history-jump": _warning("The step, the loss or the learning rate jumps in the log."),
         "loss-flat": _warning("The log shows a run that learned nothing."),
     },
+    "Serving": {
+        "serving-unsupported": _error("With `--for`: vLLM or llama.cpp refuses it, or crashes."),
+        "serving-loses": _error(
+            "It runs there, but a part of it is lost. A warning where that may be harmless, and "
+            "a note where a flag prevents it."
+        ),
+        "serving-unknown": _warning(
+            "The rules do not say whether it works there, or its base is absent."
+        ),
+    },
     "Failures of a command": {
         "not-found": _error("There is no such path, repository or adapter."),
         "ambiguous": _error("There is more than one candidate."),
