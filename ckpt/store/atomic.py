@@ -140,6 +140,7 @@ class Staging:
 def staged(target: Path, *, size_bytes: int = 0, force: bool = False) -> Iterator[Staging]:
     """Write a folder. Whatever is not committed by the end of the block is removed."""
     real, work = paths.real(target), None
+    made = [folder for folder in real.parents if not os.path.lexists(folder)]
     try:
         disk.make_folder(real.parent)
         notes = clear_leftovers(real)
@@ -160,6 +161,8 @@ def staged(target: Path, *, size_bytes: int = 0, force: bool = False) -> Iterato
         with contextlib.suppress(OSError):  # if this fails too, the next write clears it
             if work:
                 work.close()
+            for folder in made if not real.exists() else ():
+                disk.remove_empty_folder(folder)
 
 
 def clear_leftovers(target: Path) -> list[str]:

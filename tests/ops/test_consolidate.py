@@ -167,13 +167,13 @@ def test_frozen_weights_in_the_shards_serve_as_the_base_and_expose_a_wrong_one(
     assert not list(out.rglob("*.pt"))
 
 
-@pytest.mark.parametrize("fault", ["hollow", "empty", "no bytes", "gone"])
+@pytest.mark.parametrize("fault", ["zero size", "empty", "no bytes", "gone"])
 def test_recover_rebuilds_an_adapter_from_the_shards(fault, saved, out):
     checkpoint = saved("trainer") / "checkpoint-4"
     wanted, file = tiny.read_tensors(checkpoint), checkpoint / "adapter_model.safetensors"
-    zero_size_tensors = {name: torch.zeros(0) for name in wanted if fault == "hollow"}
+    zero_size_tensors = {name: torch.zeros(0) for name in wanted if fault == "zero size"}
     tiny.edit_tensors(checkpoint, lambda _: zero_size_tensors)
-    if fault in ("hollow", "empty"):
+    if fault in ("zero size", "empty"):
         assert f"ckpt recover {checkpoint}" in [f.fix for f in ckpt.validate(checkpoint).findings]
     else:
         file.unlink() if fault == "gone" else file.write_bytes(b"")

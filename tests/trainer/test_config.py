@@ -36,7 +36,7 @@ def test_numbers_and_overrides(load):
         ("x=1.csv",),
     )
     assert config.output_dir == "2026-01-05"
-    assert load(config_file.encode(config).decode()) == config
+    assert load(config_file.encode(config_file.as_json(config)).decode()) == config
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -75,10 +75,11 @@ def second_save(train, monkeypatch, tmp_path):
 def test_each_file_operation_of_a_save_fails_in_turn(number, second_save):
     run, repeat, expected = second_save
     for failing in itertools.count():
-        calls = itertools.count()
+        calls, failed = itertools.count(), []
 
-        def fail(*_, calls=calls, failing=failing):
+        def fail(name, target, *_, calls=calls, failing=failing, failed=failed):
             if next(calls) == failing:
+                failed.append((name, str(target)))
                 raise OSError(number, os.strerror(number))
 
         try:
@@ -88,8 +89,11 @@ def test_each_file_operation_of_a_save_fails_in_turn(number, second_save):
             if failing % 12 == 0:
                 assert everything_in(ckpt_trainer.resume(run).checkpoint) == expected
         else:
-            assert next(calls) <= failing, "a failure was swallowed"
-            break
+            if not failed:
+                break
+            # Only tidying up after the commit may fail without a word. The next save does it.
+            assert failed[0][0] == "remove" and ".ckpt-writing-" in failed[0][1]
+            assert everything_in(run / "checkpoint-2") == expected
     assert failing > 40
     assert steps_in(run) == [2]
 

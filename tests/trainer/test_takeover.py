@@ -280,7 +280,7 @@ class TestUnderZero3:
     def needs_deepspeed(self):
         pytest.importorskip("deepspeed")
 
-    def test_a_hollow_adapter_stops_the_run_at_its_first_save(self, base, config, tmp_path):
+    def test_an_ungathered_adapter_stops_the_run_at_its_first_save(self, base, config, tmp_path):
         theirs = tmp_path / "theirs"
         callbacks = [sharded.SavesWithoutGathering(), CheckpointCallback()]
         with refused("tensor-zero-size", "(?s)step 2.*stage3_gather_16bit_weights_on_model_save"):
