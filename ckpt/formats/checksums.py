@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import zlib
+from pathlib import Path
 
 import xxhash
 
@@ -87,3 +88,11 @@ def _hash(source: Source) -> str:
 
 
 _remembered_hash = functools.lru_cache(maxsize=4096)(_hash)
+
+
+def same_bytes(first: Path, second: Path) -> bool:
+    """Whether two files are equal, or both absent."""
+    if not (first.is_file() and second.is_file()):
+        return first.is_file() == second.is_file()
+    one, other = Source.at(first), Source.at(second)
+    return one.size == other.size and file_hash(one) == file_hash(other)

@@ -12,7 +12,7 @@ from pathlib import Path
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, paths
 from ckpt.formats.source import Source
-from ckpt.store import manifest, watch
+from ckpt.store import final_weights, manifest, watch
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.history import History
 from ckpt.store.manifest import Manifest
@@ -118,15 +118,30 @@ class Run:
 
     def pick(self) -> Checkpoint:
         """The one checkpoint that the run stands for: its final weights, else its newest."""
-        if self.final is None:
+        newest = self.newest_whole
+        is_outdated = (
+            self.final
+            and newest
+            and final_weights.are_outdated(
+                self.final, newest.checkpoint, [s.checkpoint for s in self.saves if s.is_whole]
+            )
+        )
+        final = None if is_outdated else self.final
+        if final is None:
             # If this one is rotated away, an older one must not pass for the newest.
             watch.add(self.saves[-1].checkpoint.home)
-        newest = self.newest_whole
-        if self.final is not None:
-            chosen, notes = self.final, [f"Using the final weights at the top of {self.folder}."]
+        if final is not None:
+            is_named = final.folder != final.home
+            which = f"the adapter {final.folder.name}" if is_named else "the final weights"
+            chosen, notes = final, [f"Using {which} at the top of {self.folder}."]
         elif newest is not None:
             chosen = newest.checkpoint
             notes = [f"Using {chosen.name}, the newest whole checkpoint of the run."]
+            if self.final is not None:
+                notes.append(
+                    f"The run went on after it saved the weights at its top. For those, name "
+                    f"{self.final.weights}."
+                )
             if (training := chosen.training) and not training.is_finished:
                 notes.append(
                     f"The run has only reached step {training.step:,} of {training.total_steps:,}."
