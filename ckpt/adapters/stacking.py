@@ -93,6 +93,9 @@ class _Sum:
             raise self._inexact("PEFT has no lora_bias beside adapted embeddings or experts")
         if not groups:
             raise self._inexact("later stages replace every module that has a LoRA")
+        # One rank for all, with zeros where a module has less: llama.cpp reads no patterns.
+        widest = max(sum(layer.rank for layer in layers) for layers in groups.values())
+        widest = min(widest, rank or widest)
         modules = []
         for target, layers in groups.items():
             stem, configured_as = layers[0].stem, layers[0].module
@@ -101,7 +104,7 @@ class _Sum:
             elif not stem.endswith(".base_layer.out_proj"):
                 modules.append(configured_as)
             result.ranks[configured_as] = _write_factors(
-                result, stem, configured_as, layers, rank, has_bias
+                result, stem, configured_as, layers, widest, has_bias
             )
 
         adapted = {layers[0].module for layers in groups.values()}
@@ -119,7 +122,10 @@ class _Sum:
             "auto_mapping": self._stages[-1].config.raw.get("auto_mapping"),
             "inference_mode": True,
             # With alpha equal to the rank, every scale is 1.
-            **inferred.rank_settings(result.ranks, result.ranks),
+            "r": widest,
+            "lora_alpha": widest,
+            "rank_pattern": {},
+            "alpha_pattern": {},
             "target_modules": sorted(modules),
             "fan_in_fan_out": any(stage.config.flag("fan_in_fan_out") for stage in self._stages),
             "bias": "all" if any(name.endswith("bias") for name in shared) else "none",
@@ -221,29 +227,32 @@ def _write_factors(
     stem: str,
     name: str,
     layers: list[LoraLayer],
-    limit: int | None,
+    stored_rank: int,
     with_bias: bool,
 ) -> int:
-    """Adds one module's tensors, which are computed only as they are written. Returns its rank."""
+    """Add one module's tensors, to be computed as they are written. Returns its own rank."""
     first, rank = layers[0], sum(layer.rank for layer in layers)
-    compression = factors.compress(layers, limit) if limit and rank > limit else None
+    compression = factors.compress(layers, stored_rank) if rank > stored_rank else None
     if compression:
         rank, result.errors[name] = compression.after_b.shape[2], compression.error
+    unpadded, padding = (0, 0), (0, stored_rank - rank)
 
     def a() -> factors.Matrices:
         whole = factors.joined(layers)[1]
-        return compression.before_a @ whole if compression else whole
+        whole = compression.before_a @ whole if compression else whole
+        return np.pad(whole, (unpadded, padding, unpadded))
 
     def b() -> factors.Matrices:
         whole = factors.joined(layers)[0]
-        return (whole @ compression.after_b if compression else whole).transpose(1, 2, 0)
+        whole = whole @ compression.after_b if compression else whole
+        return np.pad(whole, (unpadded, unpadded, padding)).transpose(1, 2, 0)
 
     def bias() -> factors.Matrices:
         scaled = (layer.scale * values.floats(layer.bias) for layer in layers if layer.bias)
         return np.asarray(sum(scaled) + np.zeros(first.b.shape[0]))
 
     roles = (Role.EMBEDDING_A, Role.EMBEDDING_B) if first.is_embedding else (Role.A, Role.B)
-    stacked_rank, outputs = rank * first.experts, first.b.shape[0]
+    stacked_rank, outputs = stored_rank * first.experts, first.b.shape[0]
     tensors = {
         roles[0]: values.computed((stacked_rank, *first.a.shape[1:]), a),
         roles[1]: values.computed((outputs, stacked_rank, *first.b.shape[2:]), b),
