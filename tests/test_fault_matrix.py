@@ -132,7 +132,11 @@ OF_A_MODEL = {
     "lost-head": base_row("tensor-missing", diff=REMOVED),
     "more-layers-in-the-config": base_row("tensor-missing", diff=CONFIG),
     "infinite-norms": in_the_values(
-        "tensor-nonfinite", stack=UNAFFECTED, diff=Differs("changed", "retyped")
+        "tensor-nonfinite",
+        stack=UNAFFECTED,
+        # Tensors that no adapter touches are copied, and their values are not looked at.
+        writers=Writes(as_if_healthy=False, remains="tensor-nonfinite"),
+        diff=Differs("changed", "retyped"),
     ),
     "ddp-prefix": repaired("key-wrapper"),
     "peft-prefix": repaired("key-wrapper"),
@@ -193,7 +197,7 @@ OF_AN_ADAPTER = {
     ),
     "lost-a": row("tensor-missing"),
     "lost-b": row("tensor-missing"),
-    "lost-layer": row("tensor-missing", diff=Differs("removed", "changed")),
+    "lost-layer": row("tensor-missing", diff=REMOVED),
     "all-nan": in_the_values("tensor-nonfinite"),
     "all-infinite": in_the_values("tensor-nonfinite"),
     "one-nan": in_the_values("tensor-nonfinite", says="q_proj"),
@@ -216,9 +220,7 @@ OF_AN_ADAPTER = {
     "prefix-after-the-trunk": repaired("key-prefix-missing"),
     "name-in-the-keys": repaired("key-adapter-name", "warning"),
     "side-file": row("side-weights", "warning", recover=Writes(remains="side-weights"), diff=ADDED),
-    "other-module-names": in_the_values(
-        "adapter-unmatched", diff=Differs("added", "removed", "changed")
-    ),
+    "other-module-names": in_the_values("adapter-unmatched", diff=Differs("added", "removed")),
     "stray-tensor": in_the_values("adapter-unmatched", says="nowhere", diff=ADDED),
     "unknown-factor": unsupported("lora_E", diff=ADDED),
     "bias-that-the-base-lacks": in_the_values(

@@ -18,7 +18,8 @@ from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.model.parameter_map import is_embedding_or_head
 from ckpt.store.checkpoint import Checkpoint
 
-_HEAD_MODULES = ("classifier", "score", "qa_outputs")
+_HEAD_MODULES = ("classifier", "classification_head", "score", "qa_outputs")
+HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 Entry = tuple[Key, LazyTensor]
 
 
@@ -85,8 +86,12 @@ class Adapter:
     @property
     def head(self) -> list[FullTensor]:
         """The tensors of a task's head, such as a classifier's."""
-        own = (saved for saved in self.saved if saved.side_file is None)
-        return [saved for saved in own if saved.target.partition(".")[0] in _HEAD_MODULES]
+        named = [saved for saved in self.saved if saved.target.partition(".")[0] in _HEAD_MODULES]
+        # In a side file, such a name alone does not show that the model had a head.
+        has_head = self.config.task_type in HEAD_TASKS or any(
+            layer.module.partition(".")[0] in _HEAD_MODULES for layer in self.layers
+        )
+        return [saved for saved in named if saved.side_file is None or has_head]
 
     @property
     def targeted_modules(self) -> list[str]:
@@ -159,15 +164,25 @@ def side_files(checkpoint: Checkpoint) -> list[Path]:
         return []
     folders = dict.fromkeys([checkpoint.folder, checkpoint.home, checkpoint.home / "extra_states"])
     found = [file for folder in folders if folder.is_dir() for file in sorted(folder.iterdir())]
-    known = (filenames.is_hidden, filenames.is_training_state, filenames.is_model_weights)
+    known = (filenames.is_hidden, filenames.is_training_state)
     return [
         file
         for file in found
         if filenames.may_hold_tensors(file.name)
         and not file.is_dir()
         and not any(test(file.name) for test in known)
+        and (not filenames.is_model_weights(file.name) or _holds_only_a_head(file))
         and (file.parent.name == "extra_states" or not filenames.is_adapter_file(file.name))
     ]
+
+
+def _holds_only_a_head(file: Path) -> bool:
+    """TRL saves a value head under the name of a whole model's file."""
+    try:
+        names = weights.read_file(file) if file.name in weights.MODEL_FILES else {}
+    except CkptError:
+        return False  # a stale copy of the model need not be readable
+    return bool(names) and all("v_head." in name for name in names)
 
 
 def with_side_files(

@@ -8,21 +8,32 @@ from collections.abc import Iterator
 from ckpt import wording
 from ckpt.adapters.adapter import Adapter
 from ckpt.errors import CkptError
+from ckpt.formats.jsonfile import Json
 from ckpt.model import architecture, modelconfig, parameter_map
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
 
 
 def match(draft: Draft, adapter: Adapter) -> ParameterMap:
-    nearest: tuple[list[str], ParameterMap] | None = None
+    parameters, unplaced = nearest(draft, adapter)
+    if unplaced:
+        raise _unmatched(draft, adapter, unplaced, parameters)
+    return parameters
+
+
+def nearest(draft: Draft, adapter: Adapter) -> tuple[ParameterMap, list[str]]:
+    """Find the reading that places the most tensors, and name those that it does not."""
+    tried = []
     for candidate in _readings(draft, adapter):
-        unplaced = _unplaced(candidate, adapter)
-        if not unplaced:
-            return candidate
-        if nearest is None or len(unplaced) < len(nearest[0]):
-            nearest = unplaced, candidate
-    assert nearest is not None
-    raise _unmatched(draft, adapter, *nearest)
+        tried.append((candidate, _unplaced(candidate, adapter)))
+        if not tried[-1][1]:
+            break
+    return min(tried, key=lambda each: len(each[1]))
+
+
+def trained_class(config: Json, adapter: Adapter) -> str | None:
+    named = adapter.config.model_class
+    return named or architecture.class_for_task(config, adapter.config.task_type)
 
 
 def _readings(draft: Draft, adapter: Adapter) -> Iterator[ParameterMap]:
@@ -31,10 +42,7 @@ def _readings(draft: Draft, adapter: Adapter) -> Iterator[ParameterMap]:
     if not shares_storage and (quick := parameter_map.plain(config, shapes, adapter.targets)):
         yield quick
     if "model_type" in config:
-        trained_as = adapter.config.model_class or architecture.class_for_task(
-            config, adapter.config.task_type
-        )
-        classes = [modelconfig.architecture(config), trained_as]
+        classes = [modelconfig.architecture(config), trained_class(config, adapter)]
         if adapter.head:
             classes.reverse()
         classes += [
@@ -55,7 +63,7 @@ def _unplaced(candidate: ParameterMap, adapter: Adapter) -> list[str]:
         stored_as = candidate.find(name)
         if stored_as is None:
             return candidate.model_class is None and name in new_head
-        return candidate.is_present(stored_as) or name in brought
+        return candidate.is_present(stored_as) or name in brought or name in new_head
 
     return [name for name in dict.fromkeys(adapter.targets) if not has_place(name)]
 
@@ -69,8 +77,8 @@ def _unmatched(
             "side-weights",
             f"{side_files[names[0]]} holds trained weights that {draft.name} has no place for: "
             f"{wording.some(names)}. A merged model would lack them.",
-            "If the model does not need them, move that file out of the folder, or add "
-            "--allow side-weights to leave side files out.",
+            "To copy that file into the output as it is, add --keep-side-weights. To leave every "
+            "side file out, add --allow side-weights.",
         )
     if draft.build_failure:
         return CkptError(

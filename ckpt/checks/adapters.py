@@ -18,7 +18,7 @@ from ckpt.model.parameter_map import ParameterMap
 from ckpt.store import locate
 
 # PEFT lists every name that a task's head could have, and one of them is enough.
-_HEAD_NAMES = {"classifier", "score", "pre_classifier", "qa_outputs"}
+_HEAD_NAMES = {"classifier", "classification_head", "score", "pre_classifier", "qa_outputs"}
 
 
 def structure(subject: Subject) -> Iterator[Finding]:

@@ -193,6 +193,10 @@ FAMILIES: dict[str, dict[str, Code]] = {
             RESUMABLE,
             seen_as="index out of range in self",
         ),
+        "setting-conflict": _error(
+            "Two stages were trained with different settings, or one on another kind of model.",
+            ALLOWABLE,
+        ),
         "tie-conflict": _warning(
             "One side of tied weights differs. PEFT's own merge is wrong here."
         ),

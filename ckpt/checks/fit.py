@@ -67,6 +67,32 @@ def misshapen(where: str, fit: Fit) -> list[Finding]:
     ]
 
 
+def after_change(before: Json, after: Json, shapes: Shapes) -> list[Finding]:
+    """Report settings that were changed so that the tensors no longer fit the config."""
+    failures: list[str] = []
+    now = of(after, shapes, failures.append)
+    if now == Fit() or (earlier := of(before, shapes, lambda _: None)) is None:
+        return []
+    if now is not None:
+        failures = [
+            f"{name} would have to be {wording.shape(wanted)}, and is {wording.shape(stored)}."
+            for name, (stored, wanted) in now.misshapen.items()
+            if name not in earlier.misshapen
+        ]
+        failures += [f"{n} would be missing." for n in now.absent if n not in earlier.absent]
+        failures += [f"{n} would be ignored." for n in now.unused if n not in earlier.unused]
+    changed = [key for key in after if after[key] != before.get(key)]
+    return [
+        finding(
+            "model-config-mismatch",
+            f"The new {wording.some(changed)} in config.json contradicts the tensors: {failure}",
+            "Give the model that the adapter was trained on with --base, or the right value with "
+            "--set KEY=VALUE.",
+        )
+        for failure in failures[:1]
+    ]
+
+
 def mismatch(message: str) -> Finding:
     return finding(
         "model-config-mismatch", message, "Copy the config that was saved with these weights."

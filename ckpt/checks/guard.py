@@ -50,6 +50,10 @@ class Guard:
             if each not in self.warnings:
                 self.warnings.append(each)
 
+    def warn(self, findings: Iterable[Finding]) -> None:
+        """Keep findings for the receipt, however severe: the output is no worse than its input."""
+        self.warnings += [replace(each, severity="warning") for each in findings]
+
     def refuse(self, code: str, message: str, fix: str) -> None:
         """Raise, unless `code` is allowed."""
         self.raise_if_blocking([finding.finding(code, message, fix, "error")])

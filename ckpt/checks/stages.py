@@ -27,6 +27,7 @@ class LoadedAdapter:
 
     checkpoint: Checkpoint
     adapter: Adapter
+    kept_files: tuple[Path, ...] = ()  # side files that go into the output as they are
 
     @cached_property
     def stage(self) -> Stage:

@@ -6,8 +6,9 @@ import fnmatch
 from collections.abc import Collection, Iterator
 
 from ckpt.checks import models
-from ckpt.checks.finding import Finding, finding
+from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
+from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
 from ckpt.model import modelconfig, tokenizer
 from ckpt.model.parameter_map import GENERATIVE
@@ -41,12 +42,7 @@ def vocabulary_present(subject: Subject) -> Iterator[Finding]:
 def tokens_have_rows(subject: Subject) -> Iterator[Finding]:
     rows = models.embedding_rows(subject) if subject.is_readable else None
     if rows and (needed := Tokenizer(subject.checkpoint.home).size) > rows:
-        yield finding(
-            "vocab-mismatch",
-            f"The tokenizer of {subject.name} has {needed:,} tokens, and the embedding has "
-            f"{rows:,} rows. The first use of a new token fails with an index error.",
-            "Call resize_token_embeddings before training, or restore the base's tokenizer.",
-        )
+        yield _too_few_rows(subject.name, needed, rows)
 
 
 def generation_stops(subject: Subject) -> Iterator[Finding]:
@@ -64,12 +60,36 @@ def generation_stops(subject: Subject) -> Iterator[Finding]:
 
 def new_tokens(folder: Tokenizer, base: Tokenizer, rows: int | None) -> Iterator[Finding]:
     if rows and folder.exists and folder.size > max(rows, base.size):
-        yield finding(
-            "vocab-mismatch",
-            f"The tokenizer in {folder.folder} has {folder.size:,} tokens, and base + adapter has "
-            f"embeddings for {rows:,}. Those of the new tokens were not saved.",
-            "Use the resized model that the run started from as the base, if it was saved.",
-        )
+        yield without_rows(f"The tokenizer in {folder.folder} has {folder.size:,} tokens", rows)
+
+
+def carried_over(saved: Tokenizer, rows: int | None) -> Iterator[Finding]:
+    """Report what is wrong with a tokenizer that goes into the output as it is."""
+    try:
+        needed = saved.size
+    except CkptError as error:
+        yield from_error(error)
+        return
+    if rows and needed > rows:
+        yield _too_few_rows(str(saved.folder), needed, rows)
+
+
+def _too_few_rows(name: str, needed: int, rows: int) -> Finding:
+    return finding(
+        "vocab-mismatch",
+        f"The tokenizer of {name} has {needed:,} tokens, and the embedding has {rows:,} rows. The "
+        "first use of a new token fails with an index error.",
+        "Call resize_token_embeddings before training, or restore the base's tokenizer.",
+    )
+
+
+def without_rows(evidence: str, rows: int) -> Finding:
+    return finding(
+        "vocab-mismatch",
+        f"{evidence}, and base + adapter has embeddings for {rows:,}. Those of the new tokens "
+        "were not saved.",
+        "Use the resized model that the run started from as the base, if it was saved.",
+    )
 
 
 def not_cached(base: Checkpoint, written: Collection[str]) -> Iterator[Finding]:

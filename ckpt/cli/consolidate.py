@@ -6,7 +6,7 @@ import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import options
+from ckpt.cli import ledger, options
 from ckpt.cli.screen import Screen, progress_bar
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ _KINDS = {"model": "a model", "adapter": "an adapter", "raw": "a state dict"}
 @options.alpha
 @options.writes_folder("consolidated")
 @options.max_shard_size
+@options.set_values
+@options.keep_side_weights
 @options.adapter_name
 @options.allow
 @options.as_json
@@ -73,3 +75,5 @@ def _render(screen: Screen, result: ConsolidateResult) -> None:
         screen.field("peak memory", wording.size(result.peak_memory_bytes))
     screen.notes(result.notes)
     screen.findings(result.findings)
+    if result.dry_run:
+        ledger.render(screen, result.ledger)

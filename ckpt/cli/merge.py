@@ -8,7 +8,7 @@ import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import options, verification
+from ckpt.cli import ledger, options, verification
 from ckpt.cli.screen import Screen, progress_bar
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ def _device(_context: click.Context, _option: click.Parameter, name: str) -> str
     help="Verify on this text too. Repeatable, and implies --verify.",
 )
 @click.option("--trust-remote-code", is_flag=True, help="Let --verify run the model's own code.")
+@options.set_values
+@options.keep_side_weights
 @options.adapter_name
 @options.allow
 @options.as_json
@@ -67,8 +69,11 @@ def merge(adapters: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 
 def _render(screen: Screen, result: MergeResult) -> None:
     verb = "Would merge" if result.dry_run else "Merged"
-    merged = ["the LoRA inside it" if name == result.base else name for name in result.adapters]
-    screen.line((f"{verb} ", "bold green"), f"into {result.base}: {', then '.join(merged)}")
+    merged = [
+        f"the LoRA inside {name}" if name == result.base else name for name in result.adapters
+    ]
+    screen.line((f"{verb} ", "bold green"), ", then ".join(merged))
+    screen.field("base", result.base)
     screen.field(
         "output", f"{result.output} ({wording.size(result.size_bytes)}, {result.dtype})", "bold"
     )
@@ -85,6 +90,8 @@ def _render(screen: Screen, result: MergeResult) -> None:
         verification.render(screen, result.verification)
     screen.notes(result.notes)
     screen.findings(result.findings)
+    if result.dry_run:
+        ledger.render(screen, result.ledger)
 
 
 def _measurements(screen: Screen, result: MergeResult) -> None:

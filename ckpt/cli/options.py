@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -56,6 +57,45 @@ max_shard_size = click.option(
     metavar="SIZE",
     callback=_size,
     help="Split the weights into files of at most this size.",
+)
+
+
+def _values(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, Any]:
+    from ckpt.planning.options import parse_overrides
+
+    values = {}
+    for key, _, text in (each.partition("=") for each in check_overrides(given)):
+        try:
+            values[key] = json.loads(text)
+        except ValueError:
+            # Python's spellings, or JSON whose quotes the shell ate, must not pass for text.
+            if text.startswith(("{", "[")) or text in ("True", "False", "None"):
+                raise click.BadParameter(
+                    f"{text} is not JSON. Write true, false or null, and put quotes around an "
+                    """object or a list: --set 'KEY={"a": 1}'."""
+                ) from None
+            values[key] = text
+    try:
+        parse_overrides(values)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+    return values
+
+
+set_values = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="[FILE:]KEY=VALUE",
+    callback=_values,
+    help="Set a value, as JSON or text, in the output's config.json or in FILE. May be repeated.",
+)
+keep_side_weights = click.option(
+    "--keep-side-weights",
+    is_flag=True,
+    help="Copy weights that the base has no place for, such as a value head, as they are.",
 )
 
 

@@ -6,7 +6,7 @@ import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import options
+from ckpt.cli import ledger, options
 from ckpt.cli.screen import Screen, progress_bar
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 )
 @options.writes_folder("recovered")
 @options.dtype
+@options.set_values
+@options.keep_side_weights
 @options.adapter_name
 @options.allow
 @options.as_json
@@ -67,3 +69,5 @@ def _render(screen: Screen, result: RecoverResult) -> None:
         for index, text in enumerate(lines or ["Nothing."]):
             screen.field("" if index else label, text)
     screen.findings(result.findings)
+    if result.dry_run:
+        ledger.render(screen, result.ledger)

@@ -7,7 +7,7 @@ import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import options
+from ckpt.cli import ledger, options
 from ckpt.cli.screen import Screen
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     "--rank", type=click.IntRange(min=1), help="Compress each module to this rank, by SVD."
 )
 @options.writes_folder("stacked")
+@options.set_values
+@options.keep_side_weights
 @options.adapter_name
 @options.allow
 @options.as_json
@@ -44,6 +46,8 @@ def _render(screen: Screen, result: StackResult) -> None:
     screen.field("base", result.base)
     ranks = sorted(Counter(result.ranks.values()).items(), reverse=True)
     screen.field("ranks", ", ".join(f"{rank} on {wording.count(n, 'module')}" for rank, n in ranks))
+    if len(ranks) > 1:
+        screen.field("", f"All are stored at rank {ranks[0][0]}, so that loaders scale alike.")
     if not result.errors:
         screen.field("error", "none beyond fp32 rounding")
     else:
@@ -60,3 +64,5 @@ def _render(screen: Screen, result: StackResult) -> None:
         )
     screen.notes(result.notes)
     screen.findings(result.findings)
+    if result.dry_run:
+        ledger.render(screen, result.ledger)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpt import wording
+from ckpt.engine.ledger import LedgerEntry
 from ckpt.engine.recipes import Recipe
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.source import Source
@@ -20,6 +21,7 @@ class Plan:
     manifest: Manifest
     weight_files: dict[str, dict[str, Recipe]] = field(default_factory=dict)  # in writing order
     other_files: dict[str, bytes | Source] = field(default_factory=dict)
+    ledger: tuple[LedgerEntry, ...] = ()
 
     def add_weights(
         self,

@@ -11,6 +11,7 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TRAINER_STATE = "trainer_state.json"
+CARD = "README.md"
 # In a run of our own trainer.
 RUN_CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -18,6 +19,8 @@ PARENTS = "parents"
 STATE = "state"
 TOKENIZED = "tokenized"
 RUN_LOCK = ".ckpt-lock"
+
+IS_STATE = "it is the state of a training run"
 
 # A pattern that ends in "/" names a folder, with all that is in it.
 _TRAINING_STATE = """
@@ -35,11 +38,21 @@ _LOGS_AND_ARGUMENTS = """
     llamaboard_config.yaml additional_config.json
     """.split()
 _WEIGHT_COPIES = """
-    model.safetensors* model-*.safetensors model.*.safetensors* pytorch_model*.bin*
+    model.safetensors* model-*-of-*.safetensors model.[bf][fp][0-9]*.safetensors* pytorch_model.bin*
+    pytorch_model-*-of-*.bin pytorch_model.[bf][fp][0-9]*.bin*
     consolidated* tf_model* flax_model* rust_model.ot model.ckpt* *.onnx *.onnx_data *.onnx.data
     *.gguf *.ggml *.tflite *.mlmodel *.mlpackage/ *.nemo openvino_model* original/ onnx/
     openvino/ coreml/ metal/
     """.split()
+
+
+def noise_reason(relative: str) -> str | None:
+    """Say why a file or folder is no part of a model, if its name shows that."""
+    if is_training_state(relative):
+        return IS_STATE
+    if is_log(relative):
+        return "it is a log, a card or a trainer's arguments"
+    return "it is hidden" if is_hidden(relative) else None
 
 
 def is_training_state(relative: str) -> bool:

@@ -137,11 +137,12 @@ def _is_companion(name: str, prefix: str, headers_only: bool) -> bool:
     if headers_only:
         described = (filenames.CONFIG, filenames.ADAPTER_CONFIG, filenames.TRAINER_STATE)
         return inner in (*described, filenames.MANIFEST) or inner.endswith(".py")
-    if inner in (filenames.TRAINER_STATE, filenames.ADAPTER_CONFIG):
+    if inner in (filenames.TRAINER_STATE, filenames.ADAPTER_CONFIG, filenames.CARD):
         return True
-    skipped = (filenames.is_hidden, filenames.is_log, filenames.is_training_state)
+    if inner in ("args.json", "sft_args.json", "training_args.yaml"):  # they may scale RoPE
+        return True
     weights_like = filenames.is_model_weights(inner) or "adapter_model" in inner
-    return not weights_like and not any(test(inner) for test in skipped)
+    return not weights_like and not filenames.noise_reason(inner)
 
 
 def _download(hub_id: HubId, names: list[str]) -> Path:

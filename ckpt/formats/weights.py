@@ -1,5 +1,6 @@
 """One weight file, or an index and its shards, as a mapping from names to lazy tensors."""
 
+import re
 from pathlib import Path, PureWindowsPath
 
 from ckpt import wording
@@ -24,6 +25,11 @@ SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 # Training scripts often save {"state_dict": ..., "epoch": ...} and the like.
 _ENVELOPES = ("state_dict", "model_state_dict", "model", "module")
+_TRAINING_STATE = re.compile(
+    r"optim|^opt(_|$)|sched|scaler|rng|random|^loops|^callbacks|hyper_param|(^|_)ema(_|$)|loss|metric"
+    r"|^args$|config",
+    re.IGNORECASE,
+)
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
@@ -72,7 +78,17 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
     saved = torchfile.read(path)
     for key in _ENVELOPES:
         if isinstance(saved.root, dict) and isinstance(saved.root.get(key), dict):
-            return torchfile.TorchFile(path, saved.root[key], saved.storages, {}).tensors()
+            beside = {
+                name: value
+                for name, value in saved.root.items()
+                if name != key and not _TRAINING_STATE.search(str(name))
+            }
+            inner, others = (
+                torchfile.TorchFile(path, root, saved.storages, {}).tensors()
+                for root in (saved.root[key], beside)
+            )
+            # What lies beside it, such as a projector, was trained too. A scalar is a metric.
+            return {name: each for name, each in others.items() if each.shape} | inner
     return saved.tensors()
 
 

@@ -6,8 +6,8 @@ Only classes that transformers ships are built: no code from a checkpoint runs.
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -39,6 +39,18 @@ def class_for_task(config: Json, task_type: str | None) -> str | None:
     return found[0] if isinstance(found, tuple) else found
 
 
+def scores_last_token(config: Json) -> bool:
+    """Whether it is a decoder's classifier, which finds the end of a row by `pad_token_id`."""
+    if not (modelconfig.architecture(config) or "").endswith("ForSequenceClassification"):
+        return False
+    from transformers.models.auto import modeling_auto
+
+    kind = modelconfig.lookup(config, "model_type")
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES  # BERT can decode too
+    is_decoder = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return is_decoder and not is_encoder and not config.get("is_encoder_decoder")
+
+
 def _raise(reason: str) -> None:
     raise CkptError("model-unloadable", reason, "Try the transformers version that saved it.")
 
@@ -46,18 +58,11 @@ def _raise(reason: str) -> None:
 def describe(
     model_class: str, config: Json, shapes: Shapes, on_failure: Callable[[str], object] = _raise
 ) -> ParameterMap | None:
-    """Map a class's parameters to these stored tensors. None if transformers has no such class.
-
-    If it has one and cannot build it, `on_failure` is told why.
-    """
-    with quiet(), hub_kernels(allowed=False):
-        try:
-            model = _build(model_class, config)
-        except Exception as error:  # a constructor can raise anything
-            on_failure(f"transformers cannot build a {model_class} here: {wording.cause(error)}.")
-            return None
-        if model is None:
-            return None
+    """Map a class's parameters to these stored tensors. None where `weightless` gives none."""
+    model = weightless(model_class, config, on_failure)
+    if model is None:
+        return None
+    with quiet():
         names = _Names(model)
     expected = {name: tuple(tensor.shape) for name, tensor in names.state.items()}
     stored_parameters = _stored_parameters(names, shapes, expected)
@@ -81,6 +86,34 @@ def describe(
     )
 
 
+def load_config(config: Json) -> Any:
+    """Make transformers' config object, as loading the file would."""
+    import transformers
+
+    def with_floats(section: Json) -> Any:
+        # transformers 5 writes infinity as {"__float__": "Infinity"}.
+        return float(section["__float__"]) if section.keys() == {"__float__"} else section
+
+    modelconfig.check_sizes(config, "its config")
+    ignored = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
+    kept = json.dumps({key: value for key, value in config.items() if key not in ignored})
+    settings = json.loads(kept, object_hook=with_floats)
+    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+
+
+def weightless(model_class: str, config: Json, on_failure: Callable[[str], object]) -> Any:
+    """Build a class on the meta device. None if transformers has no such class.
+
+    If it has one and cannot build it, `on_failure` is told why.
+    """
+    with quiet(), hub_kernels(allowed=False):
+        try:
+            return _build(model_class, config)
+        except Exception as error:  # a constructor can raise anything
+            on_failure(f"transformers cannot build a {model_class} here: {wording.cause(error)}.")
+            return None
+
+
 def _build(model_class: str, config: Json) -> Any:
     import torch
     import transformers
@@ -92,17 +125,14 @@ def _build(model_class: str, config: Json) -> Any:
     cls: Any = getattr(transformers, model_class, None)
     if not inspect.isclass(cls) or not issubclass(cls, transformers.PreTrainedModel):
         return None
-    modelconfig.check_sizes(config, "its config")
-    ignored = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
-    settings = {key: copy.deepcopy(value) for key, value in config.items() if key not in ignored}
-    built = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    wanted = cast(Any, cls).config_class
-    if not isinstance(built, wanted):
-        built = built.get_text_config()
-    if not isinstance(built, wanted):
+    whole, wanted = load_config(config), cast(Any, cls).config_class
+    # The class may be that of one tower, such as CLIP's vision model.
+    towers = (getattr(whole, name, None) for name in getattr(whole, "sub_configs", ()))
+    fitting = [c for c in (whole, whole.get_text_config(), *towers) if isinstance(c, wanted)]
+    if not fitting:
         return None
     with torch.device("meta"):
-        return cast(Any, cls)(built)
+        return cast(Any, cls)(fitting[0])
 
 
 class _Names:

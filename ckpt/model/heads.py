@@ -11,22 +11,25 @@ from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap, Shape, Shapes
 
 
+def is_task_class(model_class: str | None) -> bool:
+    """Whether the class puts a head of its own on a pretrained model."""
+    return (model_class or "").endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
+
+
+def label_count(head: Shapes) -> int | None:
+    rows = {name: shape[0] for name, shape in head.items() if len(shape) == 2}
+    last = (number for name, number in rows.items() if name.endswith("out_proj.weight"))
+    return next(last, min(rows.values(), default=None))
+
+
 def set_labels(draft: Draft, head: Shapes) -> None:
     """Make the number of labels in the config that of the head's rows."""
-    rows = {name: shape[0] for name, shape in head.items() if len(shape) == 2}
-    if not rows:
-        return
-    last = (number for name, number in rows.items() if name.endswith("out_proj.weight"))
-    labels = next(last, min(rows.values()))
-    if labels != len(draft.config.get("id2label") or range(draft.config.get("num_labels") or 2)):
-        draft.config["id2label"] = {str(n): f"LABEL_{n}" for n in range(labels)}
-        draft.config["label2id"] = {f"LABEL_{n}": n for n in range(labels)}
+    labels, config = label_count(head), draft.config
+    if labels and labels != len(config.get("id2label") or range(config.get("num_labels") or 2)):
+        config["id2label"] = {str(n): f"LABEL_{n}" for n in range(labels)}
+        config["label2id"] = {f"LABEL_{n}": n for n in range(labels)}
         for stale in ("num_labels", "_num_labels", "problem_type"):
-            draft.config.pop(stale, None)
-        draft.note(
-            f"The head has {wording.count(labels, 'label')}, whose names the adapter does not "
-            "store: edit id2label in config.json to name them."
-        )
+            config.pop(stale, None)
 
 
 def change_class(draft: Draft, parameters: ParameterMap) -> None:
@@ -114,7 +117,8 @@ def check_loadable(
     before = draft.describe(base_class, base_config, parameters.shapes)
     if after is None:
         return
-    known = before.faults() if before else {}
+    # What a base lacks of a head was random in training, whatever its config calls it.
+    known = before.faults() if before and not is_task_class(model_class) else {}
     for name, fault in after.faults().items():
         if name in known and base_class == model_class:
             continue

@@ -9,7 +9,7 @@ from ckpt.formats import limits
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
+TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
 VOCABULARY_KEYS = ("padded_vocab_size", "vocab_size")
 _LAYER_KEYS = re.compile(r"(\w+_)?(layers|depths?)|(num|n)_(\w+_)?(layer|blocks?|stages)(_\w+)?")
 _EXPERT_KEYS = re.compile(r"(\w+_)?(experts|num_expert|expert_num)")
@@ -24,7 +24,7 @@ _COUNT_LIMITS = (
 
 def text_sections(config: Json) -> list[Json]:
     """The config itself and its language model's part, to read or to edit in place."""
-    return [config, *(config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), dict))]
+    return [config, *(config[key] for key in TEXT_SECTIONS if isinstance(config.get(key), dict))]
 
 
 def lookup(config: Json, *keys: str) -> object:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckpt.errors import CkptError
-from ckpt.formats import jsonfile
+from ckpt import wording
+from ckpt.errors import CkptError, damaged
+from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.source import read_text
 
 CONFIG = "tokenizer_config.json"
+FAST = "tokenizer.json"
+SPECIAL_MAP = "special_tokens_map.json"
+ADDED = "added_tokens.json"
 TEMPLATE = "chat_template.jinja"
+SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")  # transformers 4 and 5
 # These override one another, so they only make sense as the set that one save wrote.
-SETTINGS_FILES = (CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
+SETTINGS_FILES = (CONFIG, FAST, SPECIAL_MAP, ADDED)
 TEMPLATE_FILES = (TEMPLATE, "chat_template.json", "additional_chat_templates")
 VOCABULARY_PATTERNS = (
     "tokenizer.json",
@@ -28,6 +34,8 @@ VOCABULARY_PATTERNS = (
     "tekken.json",
     "bpe.codes",
 )
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor")
+_TEXTS = ("Hello, World! It's 2024.", "café ﬁnds 3.14 日本語\nand a new line")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +44,12 @@ class Tokenizer:
 
     @property
     def exists(self) -> bool:
-        return any((self.folder / name).is_file() for name in (CONFIG, "tokenizer.json"))
+        return any((self.folder / name).is_file() for name in (CONFIG, FAST))
+
+    def file_names(self) -> list[str]:
+        found = (*self.folder.glob("*"), *self.folder.glob("additional_chat_templates/*.jinja"))
+        names = (file.relative_to(self.folder).as_posix() for file in found if file.is_file())
+        return sorted(filter(is_tokenizer_file, names))
 
     def vocabulary_files(self) -> list[Path]:
         return sorted(
@@ -50,12 +63,12 @@ class Tokenizer:
     @cached_property
     def vocabulary(self) -> tuple[dict[str, int], bool]:
         """Token ids, and whether those are all: a SentencePiece model shows only added tokens."""
-        fast = self._json("tokenizer.json")
+        fast = self._fast
         try:
             listed = fast.get("model", {}).get("vocab") or self._json("vocab.json")
             if isinstance(listed, list):  # Unigram: (token, score) in the order of the ids
                 listed = {entry[0]: index for index, entry in enumerate(listed)}
-            ids = {**listed, **self._json("added_tokens.json")}
+            ids = {**listed, **self._json(ADDED)}
             for number, token in (self.config.get("added_tokens_decoder") or {}).items():
                 ids[token["content"]] = int(number)
             ids.update({token["content"]: token["id"] for token in fast.get("added_tokens") or ()})
@@ -74,7 +87,7 @@ class Tokenizer:
 
     def special(self, role: str) -> str | None:
         """The token for a role such as "eos_token", where the files name one."""
-        mapped = self._json("special_tokens_map.json").get(role)
+        mapped = self._json(SPECIAL_MAP).get(role)
         # transformers reads the map only for tokenizers from before added_tokens_decoder.
         first = [] if "added_tokens_decoder" in self.config else [mapped]
         for value in (*first, self.config.get(role), mapped):
@@ -85,8 +98,44 @@ class Tokenizer:
 
     @property
     def eos_id(self) -> int | None:
-        token = self.special("eos_token")
+        return self.special_id("eos_token")
+
+    def special_id(self, role: str) -> int | None:
+        token = self.special(role)
         return self.vocabulary[0].get(token) if token else None
+
+    @cached_property
+    def settings(self) -> Json:
+        """What the config says besides the vocabulary and the template, in one spelling."""
+        elsewhere = ("added_tokens_decoder", "chat_template", *SPECIAL_LISTS)
+        roles = [
+            key for key in {**self._json(SPECIAL_MAP), **self.config} if key.endswith("_token")
+        ]
+        named = {role: token for role in roles if (token := self.special(role))}
+        return {
+            k: v for k, v in self.config.items() if k not in elsewhere and v is not None
+        } | named
+
+    @cached_property
+    def pipeline(self) -> Json:
+        """The steps around the vocabulary, where transformers 5 keeps `add_eos_token`."""
+        return {step: self._fast.get(step) for step in _STEPS} if self._fast else {}
+
+    def encodings(self) -> list[list[int]]:
+        """Encode a few texts with `tokenizer.json`, to tell a new pipeline from a respelling."""
+        import tokenizers
+
+        try:
+            loaded = tokenizers.Tokenizer.from_str(read_text(self.folder / FAST))
+            loaded.no_padding()
+            loaded.no_truncation()
+            return [loaded.encode(*texts).ids for texts in (_TEXTS[:1], _TEXTS[1:], _TEXTS)]
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(self.folder / FAST, wording.cause(error)) from None
+
+    @cached_property
+    def _fast(self) -> Json:
+        return self._json(FAST)
 
     @cached_property
     def templates(self) -> dict[str, str]:
@@ -106,6 +155,16 @@ class Tokenizer:
 
     def _json(self, name: str) -> Json:
         return jsonfile.read_optional(self.folder / name) or {}
+
+
+def is_tokenizer_file(name: str) -> bool:
+    patterns = (*SETTINGS_FILES, *VOCABULARY_PATTERNS, "tokenization_*.py")
+    is_at_top = "/" not in name and not filenames.may_hold_tensors(name)
+    return is_template_file(name) or (is_at_top and any(fnmatchcase(name, p) for p in patterns))
+
+
+def is_template_file(name: str) -> bool:
+    return name.partition("/")[0] in TEMPLATE_FILES
 
 
 def stop_ids(*configs: Json | None) -> list[int]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ckpt.checks import finding, integrity, shard_contents, sharding, suites
 from ckpt.checks.finding import Finding
@@ -15,7 +15,8 @@ from ckpt.checks.guard import Guard
 from ckpt.checks.subject import Subject
 from ckpt.engine import devices
 from ckpt.engine.executor import Progress
-from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
+from ckpt.engine.ledger import LedgerEntry
+from ckpt.engine.plan import DEFAULT_SHARD_BYTES
 from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, keys
@@ -25,8 +26,14 @@ from ckpt.formats.tensor import LazyTensor, built
 from ckpt.ops.live import watching_inputs
 from ckpt.ops.output import choose, writing
 from ckpt.planning import sharded_model
-from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype, parse_size
-from ckpt.store import locate, manifest
+from ckpt.planning.options import (
+    OutputOptions,
+    ReadOptions,
+    parse_dtype,
+    parse_overrides,
+    parse_size,
+)
+from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 
 Kind = Literal["model", "adapter", "raw"]
@@ -49,6 +56,7 @@ class ConsolidateResult:
     peak_memory_bytes: int
     notes: tuple[str, ...]
     findings: tuple[Finding, ...]
+    ledger: tuple[LedgerEntry, ...] = ()
 
 
 @watching_inputs
@@ -62,6 +70,8 @@ def consolidate(
     alpha: float | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_BYTES,
     adapter_name: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    keep_side_weights: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
     dry_run: bool = False,
@@ -75,8 +85,17 @@ def consolidate(
     if kind not in (None, "model", "adapter", "raw"):
         raise ValueError(f"kind must be 'model', 'adapter' or 'raw', not {kind!r}")
     started, guard = time.monotonic(), Guard(allow)
-    read = ReadOptions(guard, base, adapter_name, alpha, widens_targets=True)
-    options = OutputOptions(output, force, parse_dtype(dtype), parse_size(max_shard_size), progress)
+    read = ReadOptions(
+        guard, base, adapter_name, alpha, widens_targets=True, keeps_side_weights=keep_side_weights
+    )
+    options = OutputOptions(
+        output,
+        force,
+        parse_dtype(dtype),
+        parse_size(max_shard_size),
+        progress,
+        parse_overrides(overrides),
+    )
     source = locate.sharded(paths)
     shards = source.shards
     assert shards is not None
@@ -87,9 +106,7 @@ def consolidate(
     kind = kind or ("adapter" if source.kind == "adapter" else "model")
     start = None
     if kind == "raw":
-        recipes = {name: Recipe.cast(t, options.dtype) for name, t in shards.tensors.items()}
-        plan = Plan(manifest.Manifest("weights", versions=manifest.library_versions([])))
-        plan.add_weights("model", recipes, options.shard_bytes)
+        plan = sharded_model.plan_raw(source, guard, options)
     elif kind == "adapter" or any(key.is_leaf for key in keys.parse(shards.tensors).values()):
         plan, start = sharded_model.plan_with_lora(source, kind, read, options)
     else:
@@ -125,6 +142,7 @@ def consolidate(
         peak_memory_bytes=devices.peak_memory_bytes(),
         notes=(*source.notes, *shards.notes, *guard.report.notes()),
         findings=tuple(guard.warnings),
+        ledger=plan.ledger,
     )
 
 

@@ -131,7 +131,11 @@ def diff(
         removed=_in_order(removed | _only_in(ours, theirs)),
         reshaped=_in_order(reshaped),
         retyped=_in_order({name for name in shared if ours[name].dtype != theirs[name].dtype}),
-        changed=tuple(_change(name, [sums[name]]) for name in _in_order(sums) if sums[name][0]),
+        changed=tuple(
+            _change(name, [sums[name]])
+            for name in _in_order(sums.keys() - added - removed)
+            if sums[name][0]
+        ),
         layers=tuple(_change(layer, parts) for layer, parts in by_layer.items()),
         total=_change("all", list(sums.values())),
         config=tuple(_config_changes(configs[0], configs[1])),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ckpt.adapters import embedded
 from ckpt.checks.finding import Finding
@@ -12,6 +13,7 @@ from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import devices
 from ckpt.engine.executor import Progress
+from ckpt.engine.ledger import LedgerEntry
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES
 from ckpt.formats.paths import PathLike
@@ -20,7 +22,13 @@ from ckpt.ops.output import choose, writing
 from ckpt.ops.verify import Verification, Verifier
 from ckpt.planning import adapter_repair, bases, model_files
 from ckpt.planning.base_model import BaseModel, open_base_model, open_base_of
-from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype, parse_size
+from ckpt.planning.options import (
+    OutputOptions,
+    ReadOptions,
+    parse_dtype,
+    parse_overrides,
+    parse_size,
+)
 from ckpt.store.checkpoint import Checkpoint
 
 
@@ -46,6 +54,7 @@ class MergeResult:
     verification: Verification | None
     notes: tuple[str, ...]
     findings: tuple[Finding, ...]
+    ledger: tuple[LedgerEntry, ...] = ()
 
 
 @watching_inputs
@@ -60,6 +69,8 @@ def merge(
     verify: bool = False,
     prompts: Sequence[str] = (),
     trust_remote_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    keep_side_weights: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
     dry_run: bool = False,
@@ -69,11 +80,19 @@ def merge(
 
     With no adapter, it takes the one in or below the current folder. `base` defaults to the model
     that the first adapter names. `progress` is called with the bytes written and their total.
-    `prompts` are texts for `verify` to run both models on, and imply it.
+    `prompts` are texts for `verify` to run both models on, and imply it. `overrides` sets values
+    in the output by `[FILE:]KEY`. `keep_side_weights` copies weights that fit nowhere.
     """
     started, guard = time.monotonic(), Guard(allow)
-    read = ReadOptions(guard, base, adapter_name)
-    options = OutputOptions(output, force, parse_dtype(dtype), parse_size(max_shard_size), progress)
+    read = ReadOptions(guard, base, adapter_name, keeps_side_weights=keep_side_weights)
+    options = OutputOptions(
+        output,
+        force,
+        parse_dtype(dtype),
+        parse_size(max_shard_size),
+        progress,
+        parse_overrides(overrides),
+    )
     chosen_device = devices.open_device(device)
     sources = adapter_repair.open_adapters(adapters or [None], "merge", read)
     choose(options, "merged", reversed(sources))  # before any download
@@ -83,7 +102,11 @@ def merge(
     plan, draft = model_files.plan_model(opened, loaded, guard, options)
     planned = time.monotonic()
     verify = verify or bool(prompts)
-    verifier = Verifier(opened, loaded, allow, prompts, trust_remote_code) if verify else None
+    verifier = (
+        Verifier(opened, loaded, allow, prompts, trust_remote_code, options.overrides)
+        if verify
+        else None
+    )
     started += time.monotonic() - planned  # importing transformers is no part of the merge's speed
 
     measures, verification = Measures(), None
@@ -116,6 +139,7 @@ def merge(
         verification=verification,
         notes=(*chosen_notes, *guard.report.notes()),
         findings=(*guard.warnings, *model_files.rounding_findings(measures, stored_dtype)),
+        ledger=plan.ledger,
     )
 
 

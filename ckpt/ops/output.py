@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ckpt.checks import integrity
@@ -50,6 +51,7 @@ def writing(
         guard.raise_if_blocking(damage())
         guard.report.found += written.staging.notes
         yield written
+        plan.manifest = replace(plan.manifest, lineage=plan.manifest.lineage.without_folders())
     inputs.folders.clear()  # whatever happens to them now
 
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ckpt import wording
 from ckpt.adapters import embedded
 from ckpt.checks.finding import Finding
 from ckpt.checks.guard import Guard
 from ckpt.engine.executor import Progress
+from ckpt.engine.ledger import LedgerEntry
 from ckpt.errors import CkptError
 from ckpt.formats.paths import PathLike
 from ckpt.ops.live import watching_inputs
 from ckpt.ops.output import choose, writing
 from ckpt.planning import model_files, recovery
-from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype
+from ckpt.planning.options import OutputOptions, ReadOptions, parse_dtype, parse_overrides
 from ckpt.store import locate
 
 
@@ -32,6 +33,7 @@ class RecoverResult:
     changed: tuple[str, ...]
     assumed: tuple[str, ...]
     findings: tuple[Finding, ...]  # what is still worth a warning
+    ledger: tuple[LedgerEntry, ...] = ()
 
 
 @watching_inputs
@@ -45,6 +47,8 @@ def recover(
     previous: PathLike | None = None,
     adapter_name: str | None = None,
     dtype: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    keep_side_weights: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
     dry_run: bool = False,
@@ -57,8 +61,12 @@ def recover(
     if kind not in (None, "model", "adapter"):
         raise ValueError(f"kind must be 'model' or 'adapter', not {kind!r}")
     guard = Guard(allow)
-    read = ReadOptions(guard, base, adapter_name, alpha, widens_targets=True)
-    options = OutputOptions(output, force, parse_dtype(dtype), progress=progress)
+    read = ReadOptions(
+        guard, base, adapter_name, alpha, widens_targets=True, keeps_side_weights=keep_side_weights
+    )
+    options = OutputOptions(
+        output, force, parse_dtype(dtype), progress=progress, overrides=parse_overrides(overrides)
+    )
     source = locate.checkpoint(path, "recover", adapter=adapter_name)
     kind = kind or ("adapter" if source.kind == "adapter" else "model")
     if source.is_sharded and source.kind != "adapter" and not embedded.has_lora(source):
@@ -84,4 +92,5 @@ def recover(
         changed=tuple(report.changed),
         assumed=tuple(report.assumed),
         findings=tuple(guard.warnings),
+        ledger=made.ledger,
     )

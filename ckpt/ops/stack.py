@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import stacking
@@ -11,6 +12,7 @@ from ckpt.checks import stages
 from ckpt.checks.finding import Finding
 from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
+from ckpt.engine.ledger import LedgerEntry
 from ckpt.errors import CkptError
 from ckpt.formats import paths
 from ckpt.formats.paths import PathLike
@@ -20,7 +22,7 @@ from ckpt.ops.live import watching_inputs
 from ckpt.ops.output import choose, writing
 from ckpt.planning import adapter_files, adapter_repair, base_model, bases
 from ckpt.planning.apply import apply_stages, check_stages
-from ckpt.planning.options import OutputOptions, ReadOptions
+from ckpt.planning.options import OutputOptions, ReadOptions, parse_overrides
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 
@@ -37,6 +39,7 @@ class StackResult:
     errors: dict[str, float]  # of each compressed module, relative to the norm of its update
     notes: tuple[str, ...]
     findings: tuple[Finding, ...]
+    ledger: tuple[LedgerEntry, ...] = ()
 
 
 @watching_inputs
@@ -46,6 +49,8 @@ def stack(
     output: PathLike | None = None,
     rank: int | None = None,
     adapter_name: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    keep_side_weights: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
     dry_run: bool = False,
@@ -57,7 +62,8 @@ def stack(
     if not adapters or (rank is not None and rank < 1):
         raise ValueError("stack needs one adapter or more, and a rank of at least 1")
     guard = Guard(allow)
-    read, options = ReadOptions(guard, base, adapter_name), OutputOptions(output, force)
+    read = ReadOptions(guard, base, adapter_name, keeps_side_weights=keep_side_weights)
+    options = OutputOptions(output, force, overrides=parse_overrides(overrides))
     sources = adapter_repair.open_adapters(adapters, "stack", read)
     sources = [adapter_repair.usable_source(source, read) for source in sources]
     start = bases.if_at_hand(base, sources[0])
@@ -72,19 +78,17 @@ def stack(
     name = start.lasting_name if start and base is not None else bases.recorded_name(sources[0])
     revision = loaded[0].adapter.config.raw.get("revision") if base is None else None
     config = {**stacked.config, "base_model_name_or_path": name, "revision": revision}
-    plan = adapter_files.plan_files(config, stacked.recipes)
-    for each in loaded:  # a later stage's tokenizer holds the earlier changes too
-        plan.other_files = adapter_files.companions_of(each.checkpoint.home, plan.other_files)
+    lineage, members = loaded[0].ancestry or Lineage(Root(name)), [each.stage for each in loaded]
+    plan = adapter_files.plan_files(config, stacked.recipes, lineage.then(*members))
+    companions = adapter_files.add_companions(plan, loaded, start, guard, options.overrides)
+    guard.warn(companions.lost_tokens(in_turn.vocabulary_size if in_turn else None))
     if not dry_run:
         with writing(plan, target, guard, options) as files:
-            written = lora_adapter.read(
-                replace(Checkpoint.at(files.staging.path), name=str(target))
-            )
+            staged = replace(Checkpoint.at(files.staging.path), name=str(target))
+            written = lora_adapter.read(staged, with_sides=False)
             if draft and in_turn:
                 _check_outline(draft, in_turn.draft, written)
-            members = tuple(each.stage for each in loaded)
-            lineage = loaded[0].ancestry or Lineage(Root(name))
-            stage = Stage(written.id, str(paths.real(target)), members=members)
+            stage = Stage(written.id, str(paths.real(target)), members=tuple(members))
             plan.manifest = replace(plan.manifest, lineage=lineage.then(stage))
     chosen = [note for source in sources for note in source.notes]
     return StackResult(
@@ -98,6 +102,7 @@ def stack(
         errors=stacked.errors,
         notes=(*chosen, *guard.report.notes(), *_rounding_note(start, loaded)),
         findings=tuple(guard.warnings),
+        ledger=plan.ledger,
     )
 
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
+import copy
+from collections.abc import Sequence
 
 from ckpt.adapters.adapter import Adapter
+from ckpt.checks.guard import Guard
+from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine.plan import Plan
 from ckpt.engine.recipes import Recipe
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.keys import Key, Role
-from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
-from ckpt.model import tokenizer
-from ckpt.model.tokenizer import Tokenizer
+from ckpt.planning.companions import card
+from ckpt.planning.companions.collect import Companions
+from ckpt.planning.options import Overrides
 from ckpt.store import manifest
+from ckpt.store.checkpoint import Checkpoint
 
 _SWIFT_KEYS = (
     "swift_type",
@@ -78,16 +81,23 @@ def plan_files(
     return plan
 
 
-def companions_of(
-    home: Path, earlier: Mapping[str, bytes | Source] = {}
-) -> dict[str, bytes | Source]:
-    """The tokenizer and generation settings that were saved with an adapter, over earlier ones."""
-    saved = Tokenizer(home)
-    own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
-    files = {n: f for n, f in earlier.items() if not (saved.exists and n.startswith(own))}
-    named = [home / name for name in (*own, filenames.GENERATION_CONFIG)]
-    templates = home.glob("additional_chat_templates/*.jinja")
-    for path in (*named, *templates, *saved.vocabulary_files(), *home.glob("tokenization_*.py")):
-        if path.is_file():
-            files[path.relative_to(home).as_posix()] = Source.at(path)
-    return files
+def add_companions(
+    plan: Plan,
+    loaded: Sequence[LoadedAdapter],
+    base: Checkpoint | None,
+    guard: Guard,
+    overrides: Overrides,
+) -> Companions:
+    """Add what these stages were trained with, in the files that a merge reads it from."""
+    companions = Companions(base, guard, overrides, of_adapter=True)
+    for each in loaded:
+        companions.take_stage(each)
+    config = copy.deepcopy((base.config if base else None) or {})
+    companions.change_config(config)
+    companions.finish(config)
+    companions.without_the_bases()
+    output, named = companions.output, [loaded[0].adapter.config.base]
+    card.write(output, plan.manifest.lineage, base.home if base else None, named, is_adapter=True)
+    plan.other_files.update(output.files)
+    plan.ledger = output.ledger.entries
+    return companions

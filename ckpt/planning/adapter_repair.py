@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ckpt import wording
 from ckpt.adapters import adapter, inferred, matching
@@ -53,14 +54,27 @@ def read_stages(
     for source in sources:
         # Only the first was trained on the base as it is.
         repaired = repair(source, None if loaded else base, read)
-        if "side-weights" not in read.guard.allow:
+        files, kept = adapter.side_files(source), list[Path]()
+        if "side-weights" not in read.guard.allow or read.keeps_side_weights:
             repaired = adapter.with_side_files(repaired, source, read.adapter_name, base_names)
-        elif files := adapter.side_files(source):
+        elif files:
             changed.append(f"Left out, as allowed: {wording.some(files)}.")
+        if read.keeps_side_weights:
+            repaired, kept = _without_unplaced(repaired, base)
+            changed += [f"Kept {file} as it is: the base has no place for it." for file in kept]
         if taken := dict.fromkeys(saved.side_file for saved in repaired.saved if saved.side_file):
             changed.append(f"Also took the weights in {wording.some(taken)}.")
-        loaded.append(LoadedAdapter(source, repaired))
+        loaded.append(LoadedAdapter(source, repaired, tuple(kept)))
     return loaded
+
+
+def _without_unplaced(whole: Adapter, base: Draft | None) -> tuple[Adapter, list[Path]]:
+    """Take out the tensors of side files that the base has no place for, and name their files."""
+    of_sides = [saved for saved in whole.saved if saved.side_file]
+    unplaced = matching.nearest(base.copy(), whole)[1] if base and of_sides else None
+    out = [saved for saved in of_sides if unplaced is None or saved.target in unplaced]
+    files = list(dict.fromkeys(Path(str(saved.side_file)) for saved in out))
+    return replace(whole, saved=tuple(s for s in whole.saved if s not in out)), files
 
 
 def complete_stages(

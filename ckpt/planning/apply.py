@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ckpt import wording
 from ckpt.adapters import matching
-from ckpt.adapters.adapter import Adapter, FullTensor, TokenRows
+from ckpt.adapters.adapter import HEAD_TASKS, Adapter, FullTensor, TokenRows
 from ckpt.adapters.placement import Placement
 from ckpt.checks.adapters import missing_layers
-from ckpt.checks.finding import Finding
+from ckpt.checks.finding import Finding, finding
 from ckpt.checks.guard import Guard
 from ckpt.engine.recipes import AssignTokens, Factor, Recipe
 from ckpt.errors import CkptError
@@ -28,6 +29,10 @@ class Applied:
     untied: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def vocabulary_size(self) -> int | None:
+        return modelconfig.vocabulary_size(self.draft.config)
+
 
 def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None = None) -> Applied:
     """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises."""
@@ -36,6 +41,7 @@ def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None =
         applied.parameters, untied = _apply(applied.draft, adapter)
         applied.untied += untied
         applied.findings += missing_layers(adapter, applied.parameters)
+        applied.findings += _lost_head(applied.draft, adapter)
     if guard:
         guard.raise_if_blocking(applied.findings)
     return applied
@@ -47,6 +53,26 @@ def check_stages(base: Draft | None, adapters: Sequence[Adapter], guard: Guard) 
         return apply_stages(base, adapters, guard)
     guard.raise_if_blocking(each for adapter in adapters for each in missing_layers(adapter))
     return None
+
+
+def _lost_head(draft: Draft, adapter: Adapter) -> Iterator[Finding]:
+    """Report an adapter that was trained under a head which neither it nor the base holds."""
+    config = adapter.config
+    if adapter.head or not (
+        config.task_type in HEAD_TASKS or heads.is_task_class(config.model_class)
+    ):
+        return
+    name = matching.trained_class(draft.config, adapter)
+    parameters = draft.describe(name, draft.config, draft.shapes()) if name else None
+    faults = parameters.faults() if parameters else {}
+    if absent := [parameter for parameter, shape in faults.items() if shape is None]:
+        yield finding(
+            "saved-module-missing",
+            f"{adapter.name} was trained as a {name}, and neither it nor {draft.name} holds its "
+            f"head: {wording.some(absent)}. That was random during training, and is lost.",
+            "Train again with that module in modules_to_save. If the model was no such thing, "
+            "correct task_type in adapter_config.json.",
+        )
 
 
 def _apply(draft: Draft, adapter: Adapter) -> tuple[ParameterMap, list[str]]:

@@ -20,7 +20,7 @@ from ckpt.errors import CkptError
 from ckpt.formats import hub, values
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors
-from ckpt.model import modelconfig
+from ckpt.model import modelconfig, saved_names
 from ckpt.model.draft import Draft
 from ckpt.planning import adapter_repair, bases, pairing
 from ckpt.planning.apply import Applied, apply_stages
@@ -108,6 +108,11 @@ def open_base_model(
             opened.inside.insert(0, _earlier_stage(previous, parts, guard, read.alpha))
     if previous is not None and not opened.inside:
         raise _nothing_was_lost(model.name)
+    if model.is_sharded:
+        draft = opened.draft()
+        saved_names.restore(draft)
+        opened.tensors = {name: recipe.source for name, recipe in draft.recipes.items()}
+        guard.report.changed += draft.notes
     opened.code_folder = find_code(model, origin, guard)
     return opened
 

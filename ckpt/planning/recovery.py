@@ -12,9 +12,7 @@ from ckpt.checks import stages
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine.plan import Plan
 from ckpt.errors import CkptError
-from ckpt.formats.dtypes import DType
 from ckpt.formats.keys import Role
-from ckpt.formats.source import Source
 from ckpt.model.draft import Draft
 from ckpt.planning import adapter_files, adapter_repair, base_model, bases, model_files
 from ckpt.planning.apply import check_stages
@@ -42,7 +40,7 @@ def plan(
         raise CkptError("wrong-kind", message, f"To join two adapters: {command}")
     if kind == "adapter":
         base = bases.if_at_hand(read.base, source)
-        return _plan_adapter(source, is_adapter, base, read, output.dtype), base
+        return _plan_adapter(source, is_adapter, base, read, output), base
     if is_adapter:
         opened = base_model.open_base_of(source, read)
         base, loaded = opened.checkpoint, opened.stages([source], read)
@@ -57,11 +55,11 @@ def _plan_adapter(
     is_adapter: bool,
     base: Checkpoint | None,
     read: ReadOptions,
-    dtype: DType | None,
+    output: OutputOptions,
 ) -> Plan:
     guard, draft = read.guard, base_model.draft_for_checks(base)
     repaired = (adapter_repair.repair if is_adapter else _pulled_out)(source, draft, read)
-    check_stages(draft, [repaired], guard)
+    applied = check_stages(draft, [repaired], guard)
     name = (
         base.lasting_name if base and (read.base is not None or not repaired.config.base) else None
     )
@@ -69,15 +67,15 @@ def _plan_adapter(
     if name != repaired.config.base:
         repaired = adapter_repair.reconfigured(repaired, base_model_name_or_path=name)
         guard.report.changed.append(f"The config now names {name} as its base.")
-    loaded = LoadedAdapter(source, repaired)
+    loaded = LoadedAdapter(source, repaired, tuple(lora_adapter.side_files(source)))
     # What it was trained on is recorded only where that is known, not where it merely fits.
     lineage = loaded.ancestry or Lineage(Root(name))
     if base is not None:
         held = stages.lineage_of(base)
         guard.raise_if_blocking(stages.check(stages.with_ancestors([loaded], held), base, held))
-    made = adapter_files.plan_copy(repaired, lineage.then(loaded.stage), dtype=dtype)
-    made.other_files.update(adapter_files.companions_of(source.home))
-    made.other_files.update({f.name: Source.at(f) for f in lora_adapter.side_files(source)})
+    made = adapter_files.plan_copy(repaired, lineage.then(loaded.stage), dtype=output.dtype)
+    companions = adapter_files.add_companions(made, [loaded], base, guard, output.overrides)
+    guard.warn(companions.lost_tokens(applied.vocabulary_size if applied else None))
     return made
 
 

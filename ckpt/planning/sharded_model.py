@@ -21,15 +21,31 @@ from ckpt.formats import dtypes
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks.shards import Shards
 from ckpt.formats.tensor import Tensors
-from ckpt.model import modelconfig, parameter_map
-from ckpt.model.companions import Companions
+from ckpt.model import modelconfig, parameter_map, precision, saved_names
 from ckpt.model.draft import Draft
-from ckpt.model.tokenizer import Tokenizer
-from ckpt.planning import base_model, bases, recovery
+from ckpt.planning import base_model, bases, model_files, recovery
 from ckpt.planning.apply import apply_stages
+from ckpt.planning.companions import inventory
+from ckpt.planning.companions.collect import Companions
+from ckpt.planning.companions.folder import OutputFolder
 from ckpt.planning.options import OutputOptions, ReadOptions
 from ckpt.store import manifest
 from ckpt.store.checkpoint import Checkpoint
+
+
+def plan_raw(source: Checkpoint, guard: Guard, output: OutputOptions) -> Plan:
+    """Plan the state dict as it is, with nothing beside it."""
+    assert source.shards is not None
+    folder = OutputFolder(guard, output.overrides)
+    if output.overrides:
+        message = "--set changes a model's settings, and --as raw writes only tensors."
+        raise CkptError("wrong-kind", message, "Leave one of the two out.")
+    inventory.enter_all_but_weights(folder, source, "--as raw writes only tensors")
+    described = manifest.Manifest("weights", versions=manifest.library_versions([]))
+    made = Plan(described, ledger=folder.ledger.entries)
+    recipes = {name: Recipe.cast(t, output.dtype) for name, t in source.shards.tensors.items()}
+    made.add_weights("model", recipes, output.shard_bytes)
+    return made
 
 
 def plan_with_lora(
@@ -93,19 +109,18 @@ def plan(
     _check_fit(draft, described.name, shards, guard)
     _drop_tied_head(draft)
     _set_dtypes(draft, shards, output.dtype)
+    saved_names.restore(draft)
 
-    companions = Companions(described)
+    companions = Companions(described, guard, output.overrides)
     if described is base:
-        companions.take_changes_from(source.home)
-    elif base is not None and not Tokenizer(source.home).exists:
-        companions.take_changes_from(base.home)
+        companions.take(source)
+    elif base is not None:
+        companions.fill_from(base)
     if code := base_model.find_code(described, base, guard):
-        companions.take_code_from(code)
-    companions.set_config(draft.config)
-    guard.report.changed += [*draft.notes, *companions.notes]
+        companions.take_code(code)
     lineage = source.manifest.lineage if source.manifest else manifest.Lineage()
-    made = Plan(manifest.Manifest("model", lineage, versions=manifest.library_versions([])))
-    made.other_files.update(companions.files)
+    named = [base.lasting_name if base else None, bases.recorded_name(source)]
+    made = model_files.plan_files(draft, companions, lineage, named)
     made.add_weights("model", draft.recipes, output.shard_bytes)
     return made, base
 
@@ -201,6 +216,9 @@ def _check_fit(draft: Draft, configured: str, shards: Shards, guard: Guard) -> N
 
 def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> None:
     """Narrow only master weights, unless asked: a router's bias or a running mean may be fp32."""
+    if asked:
+        precision.cast(draft, asked)
+        return
     saved = set(shards.tensors.values())
     buffers = {shards.tensors[name] for name in shards.buffers if name in shards.tensors}
     as_stored = buffers if shards.has_masters else saved
@@ -208,8 +226,8 @@ def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> Non
         is_kept_wide = recipe.source not in saved and recipe.dtype.bits > draft.dtype.bits
         usual = recipe.source.dtype if recipe.source in as_stored or is_kept_wide else shards.dtype
         if recipe.dtype.is_plain_float:
-            draft.recipes[name] = replace(recipe, dtype=asked or usual)
-    modelconfig.set_dtype(draft.config, asked or shards.dtype)
+            draft.recipes[name] = replace(recipe, dtype=usual)
+    modelconfig.set_dtype(draft.config, shards.dtype)
 
 
 def _drop_tied_head(draft: Draft) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path, PureWindowsPath
 
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, jsonfile, weights
+from ckpt.formats import filenames, hub, jsonfile, weights
 from ckpt.formats.checksums import HASH_ALGORITHM, new_hash
 from ckpt.formats.jsonfile import Json
 
@@ -55,6 +55,16 @@ class Lineage:
 
     def then(self, *stages: Stage) -> Lineage:
         return Lineage(self.base, (*self.adapters, *stages))
+
+    def without_folders(self) -> Lineage:
+        """Cut each path down to its own name, for a manifest that may be uploaded."""
+
+        def cut(stage: Stage) -> Stage:
+            members = tuple(map(cut, stage.members))
+            return replace(stage, name=_own_name(stage.name), members=members)
+
+        base = replace(self.base, name=self.base.name and _own_name(self.base.name))
+        return Lineage(base, tuple(map(cut, self.adapters)))
 
 
 @dataclass(frozen=True)
@@ -150,6 +160,16 @@ def library_versions(names: Iterable[str]) -> dict[str, str]:
         for name in ("ckpt-toolkit", *names)
         for distribution in metadata.distributions(name=name)
     }
+
+
+def _own_name(name: str) -> str:
+    path = PureWindowsPath(name)  # which reads both kinds of separator
+    if cached := hub.from_cache_path(name):
+        return cached.repo
+    if hub.parse(name):
+        return name
+    is_in_run = filenames.checkpoint_number(path.name) is not None and path.parent.name
+    return f"{path.parent.name}/{path.name}" if is_in_run else path.name
 
 
 def _checksum(body: Json) -> str:

@@ -21,6 +21,8 @@ from ckpt.store.checkpoint import Checkpoint
 class Trainer:
     name: str
     resume_template: str
+    # What it sets on every tokenizer that it saves, whatever the run asked for.
+    own_tokenizer_settings: tuple[str, ...] = ()
 
     def resume_command(self, folder: Path) -> str:
         step = folder.name.rpartition("-")[2]
@@ -32,7 +34,9 @@ class Trainer:
 
 
 _LLAMA_FACTORY = Trainer(
-    "LLaMA-Factory", "llamafactory-cli train YOUR.yaml resume_from_checkpoint={shell}"
+    "LLaMA-Factory",
+    "llamafactory-cli train YOUR.yaml resume_from_checkpoint={shell}",
+    ("model_max_length", "padding_side"),
 )
 _SWIFT = Trainer("ms-swift", "swift sft YOUR_ARGUMENTS --resume_from_checkpoint {shell}")
 _INTERNVL = Trainer("InternVL", "YOUR_SCRIPT --resume_from_checkpoint {shell}")

@@ -39,10 +39,16 @@ def expected(base: Any, stages: Sequence[Stage], overrides: Mapping[str, Any]) -
         text = _text_section(result, base)
         if scaling := trainers.rope_scaling(stage.settings, text.get("max_position_embeddings")):
             _scale_rope(text, scaling)
+        length = original.get("max_position_embeddings")
+        if scaling := trainers.llama_factory_rope(stage.settings, length):
+            _scale_rope(result, scaling)
+            result["max_position_embeddings"] = int(scaling["factor"] * (length or 0))
     result = settings.overridden(result, overrides)
     for section in (result, _text_section(result, base)):
         if section.get("rope_scaling") and "rope_parameters" in section:  # set by its older name
             _scale_rope(section, section.pop("rope_scaling"))
+        if "rope_theta" in section and "rope_theta" in (section.get("rope_parameters") or ()):
+            section["rope_parameters"]["rope_theta"] = section.pop("rope_theta")
     if result.get("id2label") != original.get("id2label") and "label2id" not in overrides:
         result["label2id"] = {label: int(n) for n, label in (result["id2label"] or {}).items()}
     config = _parse(cls, result)

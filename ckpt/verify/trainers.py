@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+import yaml
+
 from ckpt.formats.jsonfile import Json
 from ckpt.verify import settings
 
@@ -48,3 +50,17 @@ def writes_own_tokenizer_defaults(folder: Path) -> bool:
     card = folder / "README.md"
     has_tag = card.is_file() and b"llama-factory" in card.read_bytes()
     return has_tag or any((f / "trainer_log.jsonl").is_file() for f in (folder, folder.parent))
+
+
+def llama_factory_rope(folder: Path, trained_length: int | None) -> Json | None:
+    """Work out the scaling that LLaMA-Factory's web interface recorded for the run."""
+    folders = (folder, folder.parent) if folder.name.startswith("checkpoint") else (folder,)
+    files = [each / "training_args.yaml" for each in folders]
+    arguments = next((yaml.safe_load(f.read_bytes()) for f in files if f.is_file()), None) or {}
+    method, length = arguments.get("rope_scaling"), arguments.get("cutoff_len", 2048)
+    if method in (None, "none") or not trained_length or length <= trained_length:
+        return None
+    original = {"original_max_position_embeddings": trained_length}
+    extras = {"linear": {}, "llama3": {**original, "low_freq_factor": 1, "high_freq_factor": 4}}
+    factor = float(-(-length // trained_length))
+    return {"rope_type": method, "factor": factor, **extras.get(method, original)}

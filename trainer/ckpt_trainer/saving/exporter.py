@@ -10,15 +10,16 @@ from typing import Any
 import peft
 import torch
 
+from ckpt.checks.guard import Guard
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
 from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.ranks.training_state import SavedState
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
 from ckpt.model import modelconfig, tokenizer
-from ckpt.model.companions import Companions
-from ckpt.planning import adapter_files
+from ckpt.planning.companions.collect import Companions
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Manifest
 from ckpt_trainer.config.settings import TrainConfig
@@ -37,9 +38,11 @@ class WeightExporter:
         if config.is_lora:
             state = peft.get_peft_model_state_dict(model, live, save_embedding_layers=False)
             state.update(_frozen_extras(live, config, state))
-            files = adapter_files.companions_of(folder)
+            files = _tokenizer_files(folder)
             if origin.tokenizer_home:
-                files = adapter_files.companions_of(origin.tokenizer_home, files)
+                own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
+                files = {name: file for name, file in files.items() if not name.startswith(own)}
+                files |= _tokenizer_files(origin.tokenizer_home)
             files[filenames.ADAPTER_CONFIG] = _adapter_config(model, origin)
         else:
             # A tied weight is stored under its first name only.
@@ -47,10 +50,11 @@ class WeightExporter:
             for name, tensor in live.items():
                 seen.setdefault(id(tensor), (name, tensor))
             state = dict(seen.values())
-            companions = Companions(Checkpoint.at(folder))
+            companions = Companions(Checkpoint.at(folder), Guard(), {})
             if origin.tokenizer_home:
-                companions.take_changes_from(origin.tokenizer_home)
-            files = {n: f for n, f in companions.files.items() if not filenames.may_hold_tensors(n)}
+                companions.take_tokenizer(Checkpoint.at(origin.tokenizer_home))
+            every = companions.output.files
+            files = {n: f for n, f in every.items() if not filenames.may_hold_tensors(n)}
             files[filenames.CONFIG] = _model_config(model, folder, compute_dtype(config))
         if config.chat_template:
             files[tokenizer.TEMPLATE] = config.chat_template.encode()
@@ -105,6 +109,11 @@ def other_parameters(checkpoint: Checkpoint, name: str) -> CkptError:
         "Resume with the model, and the versions of transformers and PEFT, that its ckpt.json "
         "lists.",
     )
+
+
+def _tokenizer_files(folder: Path) -> dict[str, bytes | Source]:
+    names = (*tokenizer.Tokenizer(folder).file_names(), filenames.GENERATION_CONFIG)
+    return {name: Source.at(folder / name) for name in names if (folder / name).is_file()}
 
 
 def _frozen_extras(

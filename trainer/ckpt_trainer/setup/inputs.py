@@ -61,6 +61,8 @@ def prepare(
         _check_same_stages(start, checkpoint)
     home = job.takeover.checkpoint.home if job.takeover else None
     home = folder / filenames.PARENTS / origin.CONTINUED if config.continue_from else home
+    if checkpoint and start.has_stages:  # whatever merging its stages would choose today
+        home = checkpoint.home
     if home and (theirs := Tokenizer(home)).exists and theirs.vocabulary_files():
         start = replace(start, tokenizer_home=home)
     for each in list(guard.warnings):

@@ -123,12 +123,19 @@ def _pin(config: TrainConfig, opened: BaseModel, parents: Path, guard: Guard, no
         for text in source.notes:
             note(text)
     loaded = opened.stages([adapter_repair.usable_source(each, read) for each in sources], read)
-    lineage = opened.lineage
+    lineage, merged_in = opened.lineage, dict[str, object]()
     for number, each in enumerate(loaded, 1):
         is_continued = config.continue_from and each is loaded[-1]
         lineage = lineage.then(each.stage)
         unnamed = adapter_repair.reconfigured(each.adapter, base_model_name_or_path=None)
         plan = adapter_files.plan_copy(unnamed, lineage)
-        plan.other_files.update(adapter_files.companions_of(each.checkpoint.home))
+        taken = adapter_files.add_companions(plan, loaded[:number], opened.checkpoint, guard, {})
+        own = [key for key, value in taken.config.changes.items() if merged_in.get(key) != value]
+        merged_in = taken.config.changes
+        if is_continued and own:
+            note(
+                f"Warning: {each.checkpoint.name} was trained with its own {wording.some(own)}, "
+                "and goes on with the model's. To keep that, name it in `after`."
+            )
         executor.write(plan, parents / (CONTINUED if is_continued else f"{number:03}"))
         disk.sync_folder(parents.parent)

@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ckpt.cli.screen import Screen
+
+if TYPE_CHECKING:
+    from ckpt.engine.ledger import LedgerEntry
+
+
+def render(screen: Screen, entries: Sequence[LedgerEntry]) -> None:
+    """Show what becomes of every file and setting, input by input."""
+    for folder in dict.fromkeys(each.input for each in entries):
+        rows = (
+            (f"  {e.setting}" if e.setting else e.file, e.state, e.reason)
+            for e in entries
+            if e.input == folder
+        )
+        screen.line()
+        screen.table((f"in {folder}", "state", "why"), rows, "<<<")
