@@ -28,7 +28,9 @@ def test_the_generated_pages_are_up_to_date():
 def test_the_catalog_has_exactly_the_codes_that_the_source_gives():
     files = [*ROOT.glob("ckpt/**/*.py"), *ROOT.glob("trainer/**/*.py")]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
-    assert set(re.findall(r'(?:CkptError|finding|blamed_on)\(\s*"([a-z-]+)"', source)) == set(CODES)
+    assert set(
+        re.findall(r'(?:CkptError|finding|blamed_on|refuse)\(\s*"([a-z-]+)"', source)
+    ) == set(CODES)
 
 
 def test_links_lead_somewhere():

@@ -36,10 +36,12 @@ def _are_outdated(final: Checkpoint, newest: Checkpoint, saves: Sequence[Checkpo
         return True
     assert final.weights is not None and newest.weights is not None
     later_by = final.weights.stat().st_mtime - newest.weights.stat().st_mtime
-    if history.step == history.max_steps:  # then final weights would have been the newest's
+    is_finished = history.step == history.max_steps  # then final weights would be the newest's
+    theirs = final.home / _ARGUMENTS
+    was_restarted = theirs.is_file() and not same_bytes(theirs, newest.home / _ARGUMENTS)
+    if is_finished and was_restarted:
         return later_by < _COPYING_SECONDS
-    has_same_arguments = same_bytes(final.home / _ARGUMENTS, newest.home / _ARGUMENTS)
-    return later_by < (-_COPYING_SECONDS if has_same_arguments else 0)
+    return later_by < (0 if is_finished or was_restarted else -_COPYING_SECONDS)
 
 
 def _differ(first: Checkpoint, second: Checkpoint) -> bool:

@@ -36,7 +36,7 @@ def test_an_adapter_and_its_merge(adapter, base, out, command):
     ):
         assert expected in text
     command("merge", adapter, "-o", out)
-    assert ckpt.inspect(out).lineage == (str(base), str(adapter))
+    assert ckpt.inspect(out).lineage == ("base", "adapter")
 
 
 def test_a_run(run, command):

@@ -17,9 +17,8 @@ def files(folder):
 
 
 def without_weights(folder):
-    return {
-        n: data for n, data in files(folder).items() if n not in ("model.safetensors", "ckpt.json")
-    }
+    ours = ("model.safetensors", "ckpt.json", "README.md")
+    return {n: data for n, data in files(folder).items() if n not in ours}
 
 
 def test_unknown_files_are_carried_over_and_stale_ones_are_not(adapter, base, out):
@@ -49,13 +48,9 @@ def test_unknown_files_are_carried_over_and_stale_ones_are_not(adapter, base, ou
 
 
 def test_a_tokenizer_that_was_only_saved_again_does_not_replace_the_bases(adapter, base, out):
-    transformers.AutoTokenizer.from_pretrained(
-        base, padding_side="left", model_max_length=9
-    ).save_pretrained(adapter)
+    transformers.AutoTokenizer.from_pretrained(base, padding_side="right").save_pretrained(adapter)
     (adapter / "chat_template.jinja").write_bytes(tiny.CHAT_TEMPLATE.replace("\n", "\r\n").encode())
-    transformers.GenerationConfig(eos_token_id=258, do_sample=True, top_k=3).save_pretrained(
-        adapter
-    )
+    transformers.GenerationConfig(eos_token_id=258, top_k=50).save_pretrained(adapter)
     assert not ckpt.merge(adapter, output=out).notes
     assert without_weights(out) == without_weights(base)
 
@@ -116,3 +111,11 @@ def test_a_side_file_is_applied_if_it_fits_and_stops_the_merge_if_not(adapter, o
     save_file({"v_head.weight": torch.ones(1, 32)}, adapter / "value_head.safetensors")
     with refused("side-weights", "value_head"):
         ckpt.merge(adapter, output=out, force=True)
+
+
+def test_what_llama_factory_sets_on_every_tokenizer_is_no_change(adapter, base, out):
+    own = {"padding_side": "left", "model_max_length": 9}
+    transformers.AutoTokenizer.from_pretrained(base, **own).save_pretrained(adapter)
+    (adapter / "trainer_log.jsonl").touch()
+    assert not ckpt.merge(adapter, output=out).notes
+    assert without_weights(out) == without_weights(base)

@@ -150,7 +150,7 @@ def test_a_stack_remembers_its_members(base, tmp_path, out):
         ckpt.merge(tmp_path / "both", base=tmp_path / "stage1-merged", output=out)
     assert not ckpt.merge(tmp_path / "both", three, output=out).findings
     assert_computes(out, live, atol=1e-3)
-    assert ckpt.inspect(out).lineage == tuple(map(str, (base, one, two, three)))
+    assert ckpt.inspect(out).lineage == tuple(each.name for each in (base, one, two, three))
 
 
 @pytest.mark.parametrize("operation", [ckpt.stack, ckpt.merge])

@@ -143,7 +143,10 @@ def test_an_adapter_that_we_write_carries_its_settings_on(write, base, tmp_path,
         write(adapter, output=between, force=True)
 
 
-def test_swifts_new_tokens_get_the_ids_that_they_had(adapter, base, out):
+@pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+def test_swifts_new_tokens_get_the_ids_that_they_had(tokenizer_class, adapter, base, out):
+    # GPT-2's class adds a default token of its own as it loads.
+    tiny.edit_json(base / "tokenizer_config.json", tokenizer_class=tokenizer_class)
     live = transformers.AutoTokenizer.from_pretrained(base)
     tokens = ["<route>", "<|end|>", "</route>"]
     live.add_special_tokens({"additional_special_tokens": tokens})
@@ -153,7 +156,7 @@ def test_swifts_new_tokens_get_the_ids_that_they_had(adapter, base, out):
     assert merged.encode(text) == live.encode(text)
     assert merged.decode(merged.encode(text), skip_special_tokens=True) == "ab"
     swift_arguments(adapter, new_special_tokens=[f"<{n}>" for n in range(20)])
-    with refused("vocab-mismatch", "<13>"):
+    with refused("vocab-mismatch", "<1[23]>"):
         ckpt.merge(adapter, output=out, force=True)
 
 

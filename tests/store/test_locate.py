@@ -33,7 +33,7 @@ def test_steps_are_numbers_and_a_cut_off_save_is_skipped(run):
 
 
 def test_final_weights_come_before_checkpoints(run):
-    for file in (run / "checkpoint-2").glob("adapter_*"):
+    for file in (run / "checkpoint-6").glob("adapter_*"):
         shutil.copy(file, run)
     assert ckpt.merge(run, dry_run=True).adapters == (str(run),)
 

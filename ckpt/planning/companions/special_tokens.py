@@ -19,7 +19,8 @@ def add(output: OutputFolder, current: Tokenizer | None, asked: dict[str, Path])
     """Add the tokens that these argument files name. Returns the ids of those that are new."""
     if not asked:
         return {}
-    known, size = _vocabulary(current, next(iter(asked.values())))
+    known = _vocabulary(current, next(iter(asked.values())))
+    size = max(known.values(), default=-1) + 1
     ids = {token: size + n for n, token in enumerate(t for t in asked if t not in known)}
     for file in dict.fromkeys(asked.values()):
         if new := [token for token in ids if asked[token] == file]:
@@ -29,24 +30,25 @@ def add(output: OutputFolder, current: Tokenizer | None, asked: dict[str, Path])
         reason = "they are in the tokenizer" if new else "the tokenizer has them"
         output.ledger.record(file.parent, file.name, "used" if new else "same", reason, _KEY)
     if ids:
-        _write(output, ids)
+        stored, is_complete = current.vocabulary if current else ({}, False)
+        # Written out too, or they would take other ids at the next load.
+        defaults = {t: n for t, n in known.items() if is_complete and t not in stored}
+        _write(output, dict(sorted((defaults | ids).items(), key=lambda item: item[1])))
     return ids
 
 
-def _vocabulary(current: Tokenizer | None, file: Path) -> tuple[dict[str, int], int]:
-    """Give the tokens so far, and the id of the next."""
-    known, is_complete = current.vocabulary if current else ({}, False)
-    if current and not is_complete and current.vocabulary_files():
-        loaded = as_loaded.tokenizer(current.folder)  # only SentencePiece itself knows its size
-        known, is_complete = (loaded.get_vocab(), True) if loaded else ({}, False)
-    if not is_complete:
+def _vocabulary(current: Tokenizer | None, file: Path) -> dict[str, int]:
+    """Give the tokens as the trainer had them, with the defaults that the class adds."""
+    stored, is_complete = current.vocabulary if current else ({}, False)
+    loaded = as_loaded.tokenizer(current.folder) if current and current.vocabulary_files() else None
+    if loaded is None and not is_complete:
         raise CkptError(
             "companion-missing",
             f"{file} adds new_special_tokens, and there is no tokenizer here that ckpt can add "
             "them to.",
             "Save the tokenizer with those tokens beside the adapter.",
         )
-    return known, max(known.values(), default=-1) + 1
+    return stored if loaded is None else dict(loaded.get_vocab())
 
 
 def _write(output: OutputFolder, ids: dict[str, int]) -> None:
