@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 
 from ckpt.cli.main import cli
-from fixtures import tiny
+from fixtures import simulated_gpu, tiny
 from tests.helpers import has
 
 hypothesis.settings.register_profile(
@@ -24,7 +24,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip(os.environ.get(simulated_gpu.UNAVAILABLE, "no CUDA device"))
+    if item.get_closest_marker("simulated") and simulated_gpu.LIBRARY not in os.environ:
+        pytest.skip("it steers the simulated GPU")
 
 
 @pytest.fixture(scope="session")

@@ -91,14 +91,26 @@ def _sync_range(descriptor: int, offset: int, length: int, flags: int) -> None:
 
 
 def sync_file(descriptor: int) -> None:
+    _sync(descriptor)
+
+
+def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):
+                raise
 
 
 def sync_folder(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -132,19 +144,15 @@ class Lock:
     """A claim on a file that ends when its process does, however that ends."""
 
     def __init__(self, path: Path) -> None:
+        import filelock
+
         self.held = False
         self.busy = False  # neither held nor busy: this file system has no locks
         self._descriptor: int | None = None
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                self._descriptor = os.open(path, os.O_RDWR)
-                try:
-                    fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self.held = True
-                except BlockingIOError:
-                    self.busy = True
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            self.held = filelock.lock_descriptor(self._descriptor, blocking=False)
+            self.busy = not self.held
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -15,6 +15,7 @@ from ckpt.store import disk
 
 _NAME = re.compile(r"(?:\.(?P<label>.+))?\.ckpt-writing-(?P<token>[0-9a-f]{8})", re.DOTALL)
 _MARKER = "ckpt-scratch"
+_LOCK = "lock"  # apart from the marker, since Windows lets nobody read a locked file
 # While a folder's contents are replaced, these two are its journal. See `_settle`.
 _LEAVING, _ARRIVING = "leaving", "arriving"
 LONGEST_LABEL = 50  # characters, which leaves room in a name of 255 bytes
@@ -31,7 +32,9 @@ class Scratch:
         self.path = parent / self._name(label)
         try:
             disk.make_folder(self.path)
-            disk.write_file(self.path / _MARKER, self._lock_then_mark())
+            # In this order, so that no other process finds it marked and unlocked.
+            self._lock = disk.Lock(self.path / _LOCK)
+            disk.write_file(self.path / _MARKER, [_marker_text(self._token)])
         except BaseException:
             with contextlib.suppress(OSError):
                 disk.remove(self.path)
@@ -64,11 +67,6 @@ class Scratch:
         prefix = f".{label[:LONGEST_LABEL]}" if label else ""
         return f"{prefix}.ckpt-writing-{self._token}"
 
-    def _lock_then_mark(self) -> Iterable[bytes]:
-        """In this order, so that no other process finds it marked and unlocked."""
-        self._lock = disk.Lock(self.path / _MARKER)
-        yield _marker_text(self._token)
-
 
 def is_scratch(path: Path) -> bool:
     match, marker = _NAME.fullmatch(path.name), path / _MARKER
@@ -82,7 +80,7 @@ def clear(path: Path, *, without_lock: bool) -> None:
 
     On a file system without locks that cannot be known, unless the caller knows it otherwise.
     """
-    with contextlib.closing(disk.Lock(path / _MARKER)) as lock:
+    with contextlib.closing(disk.Lock(path / _LOCK)) as lock:
         if lock.held or (without_lock and not lock.busy):
             _remove(path, lock.close)
 
@@ -92,10 +90,12 @@ def _remove(path: Path, unlock: Callable[[], None]) -> None:
     try:
         _settle(path)
         for entry in sorted(path.iterdir(), reverse=True):  # _LEAVING before _ARRIVING
-            if entry.name != _MARKER:
+            if entry.name not in (_MARKER, _LOCK):
                 disk.remove(entry)
     finally:
-        unlock()  # NFS keeps a file that is still open
+        unlock()  # NFS and Windows keep a file that is still open
+    if os.path.lexists(path / _LOCK):
+        disk.remove(path / _LOCK)
     disk.remove(path)
 
 
