@@ -10,9 +10,14 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckpt import wording
 from ckpt.errors import CkptError
 
 DEVICE_NAME = re.compile(r"cpu|cuda(:[0-9]{1,4})?")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Cpu:
@@ -22,8 +27,7 @@ class Cpu:
 
     @property
     def workers(self) -> int:
-        usable = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-        return min(len(usable), 8)  # eight outrun the one thread that writes
+        return min(usable_cores(), 8)  # eight outrun the one thread that writes
 
     def allocate(self, size_bytes: int) -> memoryview:
         return memoryview(bytearray(size_bytes))
@@ -61,7 +65,12 @@ class Cuda:
         import torch
 
         with torch.cuda.device(self.name):  # or pinning would start a context on GPU 0
-            return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True).numpy().data
+            try:
+                return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True).numpy().data
+            except RuntimeError as error:
+                message = f"The host cannot pin memory for {self.name} ({wording.cause(error)})."
+                fix = "Leave --device out to use the CPU."
+                raise CkptError("device-unavailable", message, fix) from None
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[None]:

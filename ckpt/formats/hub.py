@@ -6,6 +6,7 @@ import contextlib
 import functools
 import glob
 import re
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -50,6 +51,13 @@ def from_cache_path(text: str) -> HubId | None:
     """The id behind a path into some machine's Hub cache."""
     match = _CACHE_PATH.search(text)
     return HubId(match["repo"].replace("--", "/"), match["commit"]) if match else None
+
+
+def downloading(repo: str, subfolder: str) -> str:
+    """Say how to get at a model that lies in a subfolder of a repository."""
+    folder = repo.rpartition("/")[2]
+    command = ["hf", "download", repo, "--include", f"{subfolder}/*", "--local-dir", folder]
+    return f"Download it, and give {folder}/{subfolder}: {shlex.join(command)}"
 
 
 def cached(hub_id: HubId, subfolder: str = "") -> Snapshot | None:

@@ -129,6 +129,21 @@ def joined(pieces: Sequence[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
     return LazyTensor(pieces[0].dtype, shape, extents).part(0, *shape)
 
 
+def concatenated(parts: Sequence[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
+    """Tensors of any origin end to end, which fill `shape`."""
+    if len(parts) == 1:
+        return parts[0].reshaped(*shape)
+
+    def read(buffer: memoryview, start: int) -> None:
+        for part in parts:
+            taken = min(len(buffer), max(0, part.size_bytes - start))
+            if taken:
+                part.read_into(buffer[:taken], start)
+            buffer, start = buffer[taken:], max(0, start - part.size_bytes)
+
+    return LazyTensor(parts[0].dtype, shape, reader=read)
+
+
 def built(build: Callable[[], bytes | memoryview]) -> Reader:
     """A reader of values that can only be worked out whole. They are briefly cached."""
 

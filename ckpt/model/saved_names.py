@@ -14,7 +14,7 @@ import numpy as np
 
 from ckpt import wording
 from ckpt.engine.recipes import Recipe
-from ckpt.formats.tensor import LazyTensor, built
+from ckpt.formats.tensor import LazyTensor, built, concatenated
 from ckpt.model import architecture, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.libraries import quiet
@@ -55,7 +55,7 @@ def restore(draft: Draft) -> None:
             parts[piece.key].append((piece, replace(recipe, source=_cut(recipe.source, piece))))
     for key, pieces in parts.items():
         in_order = [recipe for _, recipe in sorted(pieces, key=lambda each: each[0].offset)]
-        joined = _joined([recipe.source for recipe in in_order], shapes[key])
+        joined = concatenated([recipe.source for recipe in in_order], shapes[key])
         renamed[key] = replace(in_order[0], source=joined)
     moved = [key for key in renamed if key not in draft.recipes]
     draft.recipes = renamed
@@ -85,17 +85,3 @@ def _cut(whole: LazyTensor, piece: Piece) -> LazyTensor:
         return cells.reshape(part.shape).T.tobytes()
 
     return LazyTensor(part.dtype, part.shape[::-1], reader=built(transposed))
-
-
-def _joined(parts: list[LazyTensor], shape: Shape) -> LazyTensor:
-    if len(parts) == 1:
-        return parts[0].reshaped(*shape)
-
-    def read(buffer: memoryview, start: int) -> None:
-        for part in parts:
-            taken = min(len(buffer), max(0, part.size_bytes - start))
-            if taken:
-                part.read_into(buffer[:taken], start)
-            buffer, start = buffer[taken:], max(0, start - part.size_bytes)
-
-    return LazyTensor(parts[0].dtype, shape, reader=read)

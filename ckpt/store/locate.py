@@ -45,7 +45,7 @@ def survey(
         raise CkptError("not-found", message, "Check where it points.")
     hub_id = _as_hub_id(text)
     if hub_id is None:
-        raise CkptError("not-found", f"{text} does not exist.", "Check the path.")
+        raise _not_found(text)
     snapshot = hub.fetch(hub_id, subfolder=adapter or "", headers_only=headers_only)
     return _from_snapshot(hub_id, snapshot, adapter)
 
@@ -215,6 +215,19 @@ def _as_hub_id(text: str) -> hub.HubId | None:
     first, slash, _ = text.partition("/")
     is_path = (slash and Path(first).is_dir()) or filenames.may_hold_tensors(text)
     return None if is_path else hub.parse(text)
+
+
+def _not_found(text: str) -> CkptError:
+    parts = text.split("/")
+    repo, subfolder = "/".join(parts[:2]), "/".join(parts[2:])
+    if not subfolder or _as_hub_id(repo) is None or filenames.may_hold_tensors(text):
+        return CkptError("not-found", f"{text} does not exist.", "Check the path.")
+    return CkptError(
+        "not-found",
+        f"{text} does not exist here, and a Hub id cannot name a subfolder.",
+        f"Check the path. If it is a model in {repo} on the Hub: {hub.downloading(repo, subfolder)}"
+        f"\nIf it is an adapter there, give {repo} with --adapter {subfolder}.",
+    )
 
 
 def _from_snapshot(hub_id: hub.HubId, snapshot: hub.Snapshot, adapter: str | None) -> Checkpoint:

@@ -13,8 +13,10 @@ import torch
 from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
 
-_NO_MEMORY = re.compile("DefaultCPUAllocator|std::bad_alloc|out of memory|_STATUS_ALLOC_FAILED")
+_NO_HOST_MEMORY = re.compile("DefaultCPUAllocator|std::bad_alloc")
+_NO_MEMORY = re.compile(f"{_NO_HOST_MEMORY.pattern}|out of memory|_STATUS_ALLOC_FAILED")
 _NO_CONNECTION = re.compile("gloo/transport|Connection (closed|reset) by|NCCL (error|communicator)")
+_TIMED_OUT = re.compile("Timed out waiting|collective operation timeout")
 
 
 class BatchTooLarge(Exception):
@@ -32,7 +34,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """Whether a failed allocation was the host's. A pinned one fails as a "CUDA error" too."""
+    frames = traceback.extract_tb(error.__traceback__)
+    is_pinning = any("pin_memory" in f"{frame.name} {frame.line}" for frame in frames[-1:])
+    return isinstance(error, MemoryError) or is_pinning or bool(_NO_HOST_MEMORY.search(str(error)))
+
+
 def connection_lost(error: Exception) -> CkptError:
+    if _TIMED_OUT.search(str(error)):
+        message = f"Another rank hangs: it did not answer in time ({_one_line(error)})."
+        fix = "Go on with `ckpt resume-train`. If a step really takes that long, raise ddp_timeout."
+        return CkptError("rank-failed", message, fix)
     message = f"The connection to another rank was lost ({str(error).splitlines()[0][:200]})."
     return CkptError("rank-failed", message, "Go on with `ckpt resume-train`.")
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +34,7 @@ from ckpt_trainer.saving.saver import Saver
 from ckpt_trainer.setup import model, origin, run_folder
 from ckpt_trainer.setup.inputs import Inputs, prepare
 from ckpt_trainer.setup.run_folder import Claim
-from ckpt_trainer.step import heap, rng, schedule
+from ckpt_trainer.step import heap, machine, rng, schedule
 from ckpt_trainer.step.micro_batches import MicroBatchRunner
 from ckpt_trainer.step.schedule import Progress
 from ckpt_trainer.strategies import tensors, zero
@@ -77,7 +75,7 @@ def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
             )
 
         inputs = group.run_on_rank0(lambda: prepare(job, claim, checkpoint, group.size, note))
-        stack.enter_context(_repeatable(inputs.config, saved, group))
+        stack.enter_context(machine.prepared(inputs.config, saved, group, note))
         loop = _set_up(job, claim, inputs, checkpoint, group, stack, emit)
         loop.run()
         return _result(inputs.config, loop.progress, loop.last_saved, checkpoint)
@@ -278,22 +276,3 @@ def _check_shared(claim: Claim, group: Ranks) -> None:
         message = f"Rank {group.rank} does not see the same {claim.scratch.parent} as rank 0."
         fix = "Put output_dir on a file system that all nodes share."
         raise CkptError("rank-failed", message, fix)
-
-
-@contextlib.contextmanager
-def _repeatable(config: TrainConfig, saved: Training | None, group: Ranks) -> Iterator[None]:
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    same_set_up = (
-        saved and saved.world_size == group.size and saved.threads <= (os.cpu_count() or 1)
-    )
-    torch.set_num_threads(
-        saved.threads if saved and same_set_up and group.device.type == "cpu" else threads
-    )
-    if config.full_determinism:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(deterministic)

@@ -106,6 +106,9 @@ class TrainConfig:
     deepspeed: str | dict[str, Any] | None = _setting(
         None, "DeepSpeed settings, or their JSON file. `zero_stage` and `offload` overrule them."
     )
+    ddp_timeout: int = _setting(
+        1800, "Seconds that a step waits for another rank, before the run stops as hung.", 1
+    )
     use_cpu: bool = _setting(False, "Leave the GPUs alone.")
     seed: int = _setting(42, "For the LoRA's start, the order of the data and dropout.", 0)
     full_determinism: bool = _setting(

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, cast
 
-from ckpt.engine.devices import Cpu
+from ckpt.engine import devices
 from ckpt.errors import CkptError
 from ckpt_trainer.distributed import signals
 from ckpt_trainer.job import Event, Job, OnEvent, TrainResult
@@ -50,7 +50,7 @@ def launch(job: Job, nproc: int, on_event: OnEvent) -> TrainResult:
 
 
 def _start_worker(rank: int, nproc: int, store: Path) -> tuple[Connection, subprocess.Popen[bytes]]:
-    defaults = {"OMP_NUM_THREADS": str(max(1, Cpu().workers // nproc))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, devices.usable_cores() // nproc))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, STORE_VARIABLE: store.as_uri()}

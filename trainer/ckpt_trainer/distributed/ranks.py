@@ -12,13 +12,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ckpt import wording
 from ckpt.errors import CkptError, plain_errors
 from ckpt_trainer import failures
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.launch import STORE_VARIABLE
 
 Value = TypeVar("Value")
-_PATIENCE = datetime.timedelta(hours=6)  # the first rank tokenizes while the others wait
+_PATIENCE = datetime.timedelta(hours=6)  # while one rank tokenizes, loads or saves
+_NETWORK_FIX = (
+    "Across nodes, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network interface that "
+    "they share."
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,10 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
+    # Gloo groups of our own. The default group carries only gradients and weights, may be a
+    # caller's that has only NCCL, and has collectives under way while a step's losses are summed.
+    _numbers: Any = None
+    _patient: Any = None
 
     @property
     def is_rank0(self) -> bool:
@@ -37,13 +46,21 @@ class Ranks:
 
     def sum(self, *numbers: float) -> list[float]:
         totals = torch.tensor(numbers, dtype=torch.float64)
-        self.sum_in_place(totals)
-        return totals.tolist()
-
-    def sum_in_place(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             with _connected():
-                dist.all_reduce(tensor)
+                dist.all_reduce(totals, group=self._numbers)
+        return totals.tolist()
+
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Begin to sum a tensor in place over the ranks. Returns a function that waits for it."""
+        with _connected():
+            work = dist.all_reduce(tensor, async_op=True)
+
+        def wait() -> None:
+            with _connected():
+                work.wait()
+
+        return wait
 
     def broadcast_from_rank0(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
@@ -67,13 +84,14 @@ class Ranks:
         values = [value] * self.size
         if self.size > 1:
             with _connected():
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, self._patient)
         return values
 
 
 @contextlib.contextmanager
 def join(config: TrainConfig) -> Iterator[Ranks]:
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    timeout, groups = datetime.timedelta(seconds=config.ddp_timeout), []
     device = torch.device("cpu")
     if torch.cuda.is_available() and not config.use_cpu:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
@@ -82,12 +100,18 @@ def join(config: TrainConfig) -> Iterator[Ranks]:
             raise CkptError("device-unavailable", message, "Start fewer ranks, or set use_cpu.")
         torch.cuda.set_device(device)  # before anything is allocated, so that GPU 0 is left alone
     starts_group = bool(size > 1 or config.stage) and not dist.is_initialized()
-    if starts_group:
-        backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
-        store = os.environ.get(STORE_VARIABLE, "env://")
-        dist.init_process_group(backend, store, _PATIENCE, world_size=size, rank=rank)
     try:
-        yield Ranks(rank, size, device)
+        if starts_group:
+            backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+            store = os.environ.get(STORE_VARIABLE, "env://")
+            dist.init_process_group(backend, store, timeout, world_size=size, rank=rank)
+        if size > 1:
+            groups = [dist.new_group(timeout=t, backend="gloo") for t in (timeout, _PATIENCE)]
+    except (RuntimeError, ValueError) as error:
+        message = f"The ranks cannot reach one another ({wording.cause(error)})."
+        raise CkptError("rank-failed", message, _NETWORK_FIX) from error
+    try:
+        yield Ranks(rank, size, device, *groups)
     except BaseException:
         if starts_group and device.type == "cuda":
             # An orderly end would wait for the other ranks, which are waiting for this one.

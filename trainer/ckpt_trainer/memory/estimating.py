@@ -24,7 +24,7 @@ from ckpt_trainer.memory import advice, rules
 from ckpt_trainer.memory.advice import Suggestion
 from ckpt_trainer.memory.estimator import MemoryEstimator
 from ckpt_trainer.memory.footprint import MemorySplit
-from ckpt_trainer.setup import origin
+from ckpt_trainer.setup import model_name, origin
 from ckpt_trainer.step.schedule import Progress
 
 _GPUS = re.compile(r"(?:([0-9]{1,5})\s*[x\u00d7*]\s*)?([0-9]+\.?[0-9]*)\s*G(?:i?B)?", re.I)
@@ -125,7 +125,7 @@ def room(capacity_bytes: int) -> int:
 def estimator_for(
     config: TrainConfig, ranks: int, longest: int | None, run: Path | None
 ) -> MemoryEstimator:
-    folder = locate.model_config_folder(config.model_name_or_path)
+    folder = locate.model_config_folder(model_name.of(config))
     return MemoryEstimator(folder, with_adapter_found(config, run), ranks, longest)
 
 

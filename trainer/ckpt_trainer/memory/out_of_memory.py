@@ -21,6 +21,7 @@ from ckpt_trainer.failures import BatchTooLarge
 from ckpt_trainer.job import TrainResult
 from ckpt_trainer.memory import advice, estimating
 from ckpt_trainer.memory.traced import Traced
+from ckpt_trainer.setup import model_name
 
 
 def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult]) -> TrainResult:
@@ -31,7 +32,7 @@ def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult])
     except CkptError as error:
         if error.code == "step-failed" and error.__cause__ and config.model_kwargs:
             try:
-                folder = locate.model_config_folder(config.model_name_or_path)
+                folder = locate.model_config_folder(model_name.of(config))
             except CkptError:  # a resumed run can do without its base
                 raise error from error.__cause__
             Traced(folder).check_model_kwargs(config, error.__cause__)
@@ -41,6 +42,8 @@ def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult])
     except (RuntimeError, MemoryError) as error:
         if not failures.is_out_of_memory(error):
             raise
+        if ranks.device.type == "cuda" and failures.is_out_of_host_memory(error):
+            raise _of_the_host(config, ranks, error) from None
         where = "outside any pass, as the model loaded or the optimizer stepped"
     gc.collect()  # the model has gone with the error, which leaves room to work out the rest
     who = f"Rank {ranks.rank}" if ranks.size > 1 else "The run"
@@ -52,6 +55,17 @@ def explained(config: TrainConfig, ranks: Ranks, run: Callable[[], TrainResult])
     except Exception as error:  # which must not hide that the run ran out of memory
         message += f" What it needs could not be estimated: {failures.describe(error)}."
     raise CkptError("out-of-memory", message, fix)
+
+
+def _of_the_host(config: TrainConfig, ranks: Ranks, error: BaseException) -> CkptError:
+    is_pinned = "CUDA" in str(error)
+    what = "host memory that can be pinned" if is_pinned else "host memory"
+    fix = f"See what the host needs: {wording.command('estimate', 'CONFIG.yaml')}"
+    if is_pinned and config.offloaded != "none":
+        keys = ["offload_optimizer", *(["offload_param"] if config.offloaded == "all" else [])]
+        fix = f"Set pin_memory to false under {' and '.join(keys)} in `deepspeed`.\n{fix}"
+    message = f"Rank {ranks.rank} ran out of {what}. Its GPU is not full."
+    return CkptError("out-of-memory", message, fix)
 
 
 def _advice(config: TrainConfig, ranks: Ranks, longest: int | None) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ckpt.formats.jsonfile import Json
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
-from ckpt_trainer.strategies.replicated import BUCKET_ELEMENTS
+from ckpt_trainer.strategies.reducer import BUCKET_ELEMENTS
 
 _STATE_BYTES = 12  # for each trained parameter: its master weight and two moments, in fp32
 _BILLION = 10**9  # DeepSpeed's default for both of the limits below

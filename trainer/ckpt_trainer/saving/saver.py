@@ -20,6 +20,7 @@ from ckpt.errors import CkptError
 from ckpt.formats import dtypes, paths, values
 from ckpt.formats.ranks import training_state
 from ckpt.formats.ranks.training_state import KINDS, Parameter, SavedState, Slice
+from ckpt.formats.tensor import concatenated
 from ckpt.store import manifest, ownership, retention
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Manifest, Stage, Training
@@ -27,6 +28,7 @@ from ckpt.store.runs import Run
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.saving.exporter import WeightExporter
+from ckpt_trainer.saving.host_copy import HostCopy
 from ckpt_trainer.setup.origin import Origin
 from ckpt_trainer.step import rng
 from ckpt_trainer.strategies import tensors
@@ -66,7 +68,7 @@ class Saver:
         self._strategy, self._exporter = strategy, exporter
         own = {name: strategy.saved(name) for name in strategy.shapes}
         self._index = _index(strategy.shapes, ranks.gather(own))
-        self._live = {
+        live = {
             (kind, name): strategy.state(kind, name)[part.start - strategy.held(name).start :][
                 : len(part)
             ]
@@ -75,12 +77,14 @@ class Saver:
             if part or ranks.is_rank0
         }
         # Offloaded state is written from where it is, since a copy would double the host's memory.
-        # A copy is touched now, so that the first save does not wait for the pages.
-        self._borrows, pinned = config.offloaded != "none", ranks.device.type == "cuda"
-        self._buffers = {
-            key: live if self._borrows else torch.zeros(len(live), pin_memory=pinned)
-            for key, live in self._live.items()
-        }
+        on_gpu = ranks.device.type == "cuda"
+        self._copy = HostCopy(live, pinned=on_gpu) if config.offloaded == "none" else None
+        self._pieces = self._copy.pieces if self._copy else {k: [t] for k, t in live.items()}
+        if any(ranks.gather(bool(on_gpu and self._copy and not self._copy.is_pinned))):
+            self.notes.append(
+                "The host could not pin all of the memory that saves are written from, so each "
+                "save holds training up for longer."
+            )
         self._is_written = threading.Event()
         self._versions = manifest.library_versions(
             ["torch", "transformers", "peft", *(["deepspeed"] if config.stage else [])]
@@ -102,9 +106,8 @@ class Saver:
 
     def start(self, training: Training) -> None:
         assert self._pending is None, "its buffers are still being written"
-        if not self._borrows:
-            for key, live in self._live.items():
-                self._buffers[key].copy_(live, non_blocking=True)
+        if self._copy:
+            self._copy.update()
         if self._ranks.device.type == "cuda":
             torch.cuda.synchronize(self._ranks.device)
         others = self._exporter.copy_others() if self._ranks.is_rank0 else {}
@@ -117,7 +120,7 @@ class Saver:
 
     def release_state(self) -> None:
         """Wait until the optimizer may change its state again."""
-        if self._borrows and self._pending is not None:
+        if self._copy is None and self._pending is not None:
             self._is_written.wait()
 
     def finish(self) -> Path | None:
@@ -136,20 +139,20 @@ class Saver:
 
     def _write(self, snapshot: _Snapshot) -> Path:
         step, rank = snapshot.training.step, self._ranks.rank
-        state = {f"rng/{name}": tensor for name, tensor in snapshot.rng.items()}
-        for (kind, name), buffer in self._buffers.items():
-            if buffer.numel() and not values.is_finite(
-                buffer.view(torch.uint8).numpy().data, dtypes.F32
-            ):
+        state = {f"rng/{name}": tensors.lazy(tensor) for name, tensor in snapshot.rng.items()}
+        for (kind, name), pieces in self._pieces.items():
+            blocks = (piece.view(torch.uint8).numpy().data for piece in pieces if len(piece))
+            if not all(values.is_finite(block, dtypes.F32) for block in blocks):
                 message = (
                     f"At step {step}, the {kind} of {name} is not finite, so it was not saved."
                 )
                 raise CkptError("loss-nonfinite", message, "Resume with a lower learning_rate.")
-            state[f"{kind}/{name}"] = buffer
+            size = sum(map(len, pieces))
+            state[f"{kind}/{name}"] = concatenated(list(map(tensors.lazy, pieces)), (size,))
         plan = Plan(Manifest("share"))
         plan.add_weights(
             training_state.rank_stem(rank),
-            {n: Recipe.copy_of(tensors.lazy(t)) for n, t in state.items()},
+            {n: Recipe.copy_of(t) for n, t in state.items()},
         )
         target = self._share(step, rank)
         if self._ranks.is_rank0:

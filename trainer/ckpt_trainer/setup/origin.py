@@ -23,6 +23,7 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Note
+from ckpt_trainer.setup import model_name
 from ckpt_trainer.setup.run_folder import Claim
 
 CONTINUED = "continued"
@@ -43,9 +44,9 @@ def prepare(
     config: TrainConfig, claim: Claim, recorded: Root | None, guard: Guard, note: Note
 ) -> Origin:
     """Open the model and the earlier stages. `recorded` is the model that the run had so far."""
-    name, run = config.model_name_or_path, Path(config.output_dir)
-    if recorded and recorded.revision and name == recorded.name:
-        name = f"{name}@{recorded.revision}"
+    name, run = model_name.of(config), Path(config.output_dir)
+    if recorded and recorded.revision and config.model_name_or_path == recorded.name:
+        name = f"{recorded.name}@{recorded.revision}"
     opened = _open(locate.checkpoint(name, "train"), guard)
     base = opened.checkpoint
     start = Root(base.lasting_name, base.revision, fingerprint.take(opened.tensors))

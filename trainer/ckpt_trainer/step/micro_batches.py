@@ -61,7 +61,9 @@ class MicroBatchRunner:
         self.train(data, numbers, 0.0)
         strategy.update(0.0)
         with torch.no_grad():
-            self._one(data, [], 0.0)  # a short pass takes a dynamic RoPE back to its own scale
+            self._one(
+                data, [], 0.0, True
+            )  # a short pass takes a dynamic RoPE back to its own scale
         strategy.restore_scalars(scalars)
         rng.restore(random_state, self.ranks.device)
         for buffer, before in buffers.items():
@@ -79,7 +81,7 @@ class MicroBatchRunner:
         while len(losses) < len(own):
             numbers = own[len(losses)]
             try:
-                losses.append(self._one(data, numbers, weight))
+                losses.append(self._one(data, numbers, weight, len(losses) + 1 == len(own)))
                 continue
             except (RuntimeError, MemoryError) as error:
                 if not failures.is_out_of_memory(error):
@@ -102,9 +104,11 @@ class MicroBatchRunner:
             self.splits += 1
         return torch.stack(losses).double().sum().item() if losses else 0.0
 
-    def _one(self, data: Dataset, numbers: Sequence[int], weight: float) -> torch.Tensor:
+    def _one(
+        self, data: Dataset, numbers: Sequence[int], weight: float, is_last: bool
+    ) -> torch.Tensor:
         batch = batches.of(data, numbers, self.pad_id, self.ranks.device)
         loss = self.strategy.summed_loss(batch) * weight
         if torch.is_grad_enabled():
-            self.strategy.backward(loss)
+            self.strategy.backward(loss, is_last=is_last)
         return loss.detach()

@@ -11,18 +11,11 @@ from ckpt.formats.jsonfile import Json
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.strategies import strategy
+from ckpt_trainer.strategies.reducer import Reducer
 from ckpt_trainer.strategies.strategy import Strategy
-
-BUCKET_ELEMENTS = 1 << 24
 
 
 class Replicated(Strategy):
-    """Gradients are summed over the ranks once a step, in buckets that are fixed from the start.
-
-    torch's DistributedDataParallel regroups its buckets after the first step. That changes the
-    order of a sum over three ranks or more, so the first step after a resume would differ.
-    """
-
     def __init__(self, model: Any, config: TrainConfig, ranks: Ranks) -> None:
         super().__init__(model, config, ranks)
         trained = list(self.parameters.values())
@@ -32,7 +25,7 @@ class Replicated(Strategy):
                 torch.float32, memory_format=torch.contiguous_format, copy=True
             )
             ranks.broadcast_from_rank0(parameter.data)
-        self._buckets = _buckets(trained) if ranks.size > 1 else []
+        self._reducer = Reducer(trained, ranks) if ranks.size > 1 else None
         self._optimizer = self._new_optimizer()
         strategy.start_adam(self._optimizer, list(trained))
         self._scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.fp16)
@@ -62,23 +55,19 @@ class Replicated(Strategy):
         own = self._scaler.state_dict()
         self._scaler.load_state_dict(strategy.merged_scaler(own, scalars["loss_scaler"]))
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+        if self._reducer:
+            self._reducer.before_backward(is_last=is_last)
         self._scaler.scale(loss).backward()
 
     def update(self, learning_rate: float) -> float:
+        if self._reducer:
+            self._reducer.finish()
         gradients = []
         for parameter in self.parameters.values():
-            if parameter.grad is None:  # unused in this step, or this rank had no batch
+            if parameter.grad is None:  # unused in this step
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        for part in self._buckets:
-            bucket = gradients[part]
-            flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
-            self._ranks.sum_in_place(flat)
-            sizes = [gradient.numel() for gradient in bucket]
-            for gradient, summed in zip(bucket, flat.split(sizes), strict=True):
-                gradient.copy_(summed.view_as(gradient))
-            del flat, summed  # before the next is made
         if self._config.fp16:
             self._scaler.scale(gradients[0].new_zeros(()))  # its scale exists from its first use
             self._scaler.unscale_(self._optimizer)
@@ -92,13 +81,3 @@ class Replicated(Strategy):
         self._scaler.update()
         self._optimizer.zero_grad()
         return norm
-
-
-def _buckets(parameters: list[torch.nn.Parameter]) -> list[slice]:
-    buckets, start, filled = [], 0, 0
-    for end, parameter in enumerate(parameters, 1):
-        filled += parameter.numel()
-        if filled >= BUCKET_ELEMENTS or end == len(parameters):
-            buckets.append(slice(start, end))
-            start, filled = end, 0
-    return buckets

@@ -57,8 +57,8 @@ class Strategy(abc.ABC):
     def restore_scalars(self, scalars: Json) -> None: ...
 
     @abc.abstractmethod
-    def backward(self, loss: torch.Tensor) -> None:
-        """Add to the gradients, which are summed over passes and ranks."""
+    def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+        """Add to the gradients, which are summed over ranks and over a step's passes."""
 
     @abc.abstractmethod
     def update(self, learning_rate: float) -> float:

@@ -169,7 +169,7 @@ class Zero(Strategy):
         for key, value in merged.items():
             setattr(self._zero.loss_scaler, _SCALER_FIELDS[key], value)
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
         with blamed_on("step-failed", "The backward pass fails", "Try it without ZeRO."):
             self._engine.backward(loss * self._ranks.size, scale_wrt_gas=False)  # it takes the mean
             if not self._engine.is_gradient_accumulation_boundary():
