@@ -62,6 +62,8 @@ def _render(screen: Screen, result: Estimate) -> None:
     if result.verdict and result.capacity_bytes:
         cards = f"{result.gpus} x {wording.memory(result.capacity_bytes)}"
         screen.line(_VERDICTS[result.verdict], f" on {cards}. The largest term: {result.largest}.")
+    for index, text in enumerate(result.assumptions):
+        screen.field("" if index else "assuming", text, "yellow")
     screen.notes(result.notes)
     for each in result.suggestions:
         screen.line()

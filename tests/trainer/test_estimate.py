@@ -62,7 +62,7 @@ def test_remote_code_gets_a_formula_and_never_runs(name, billions, tmp_path):
 def test_the_formula_is_near_the_trace(changes, tmp_path, monkeypatch):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     traced = ckpt_trainer.estimate(tmp_path, *changes.split())
-    monkeypatch.delattr(Traced, "footprint")
+    monkeypatch.delattr(Traced, "passes")
     by_formula = ckpt_trainer.estimate(tmp_path, *changes.split())
     assert (traced.method, by_formula.method) == ("traced", "formula")
     assert by_formula.gpu_bytes == pytest.approx(traced.gpu_bytes, rel=0.2)

@@ -20,7 +20,7 @@ from ckpt.store.manifest import Training
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data import rows
-from ckpt_trainer.memory import advice, rules
+from ckpt_trainer.memory import advice, assumptions, rules
 from ckpt_trainer.memory.advice import Suggestion
 from ckpt_trainer.memory.estimator import MemoryEstimator
 from ckpt_trainer.memory.footprint import MemorySplit
@@ -55,6 +55,7 @@ class Estimate:
     largest: str  # the name of the largest term on a GPU
     suggestions: tuple[Suggestion, ...]
     notes: tuple[str, ...]
+    assumptions: tuple[str, ...] = ()  # without which the verdict would be another
 
 
 @plain_errors()
@@ -72,6 +73,7 @@ def estimate(
     estimator = estimator_for(config, ranks, longest, run)
     config = with_adapter_found(config, run)
     counts = estimator.counts(config)
+    estimator.room_bytes = room(capacity) if capacity else None
     gpu, host = estimator.on_device(config), estimator.on_host(config)
     verdict: Literal["fits", "tight", "does-not-fit"] | None = None
     suggestions: list[Suggestion] = []
@@ -106,6 +108,7 @@ def estimate(
         largest=max(terms, key=terms.__getitem__),
         suggestions=tuple(suggestions),
         notes=tuple(_explanations(estimator, config, gpu, capacity if verdict != "fits" else None)),
+        assumptions=tuple(assumptions.of(estimator, config)),
     )
 
 

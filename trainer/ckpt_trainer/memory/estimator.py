@@ -13,24 +13,25 @@ from ckpt_trainer import failures
 from ckpt_trainer.config import deepspeed_config
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.memory import rules
-from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts
+from ckpt_trainer.memory.flows import SetUp
+from ckpt_trainer.memory.footprint import MemorySplit, ParameterCounts
 from ckpt_trainer.memory.formula import Formula, UnknownSize
+from ckpt_trainer.memory.timeline import Peak
 from ckpt_trainer.memory.traced import Traced
 from ckpt_trainer.setup import model
-
-_NO_PASSES = Footprint(MemorySplit(), MemorySplit())
 
 
 class MemoryEstimator:
     def __init__(self, folder: Path, config: TrainConfig, ranks: int, longest: int | None) -> None:
         """`longest` is the length of the longest sample, where the data has been tokenized."""
-        self.ranks, self._longest = ranks, longest
+        self.ranks, self.longest = ranks, longest
         self.settings = jsonfile.read(folder / filenames.CONFIG)
         modelconfig.check_sizes(self.settings, folder / filenames.CONFIG)
         self.untraceable: str | None = None  # the reason
         self.skipped: list[str] = []  # why changes that might have helped were not estimated
         self._counts: dict[object, ParameterCounts] = {}
-        self._footprints: dict[object, Footprint] = {}
+        self._peaks: dict[object, list[Peak]] = {}
+        self.room_bytes: int | None = None  # on a device, where that is known
         if config.lora is not None:
             model.lora_config(config)  # the formula needs sound options too
         if config.stage:
@@ -69,7 +70,7 @@ class MemoryEstimator:
 
     def length(self, config: TrainConfig) -> int:
         limit = config.longest_sample(self.settings)
-        return min(limit, self._longest or limit)
+        return min(limit, self.longest or limit)
 
     def counts(self, config: TrainConfig) -> ParameterCounts:
         key = (config.is_lora, config.bytes_per_value)
@@ -82,23 +83,26 @@ class MemoryEstimator:
         settings = (
             deepspeed_config.resolve(config, self.ranks, self.settings) if config.stage else {}
         )
-        passes = self._footprint(config) if with_passes else _NO_PASSES
-        return rules.on_device(config, self.ranks, self.counts(config), passes, settings)
+        set_up = SetUp(
+            config, self.ranks, self.counts(config), settings.get("zero_optimization", {})
+        )
+        return rules.on_device(set_up, self._passes(set_up) if with_passes else [], self.room_bytes)
 
     def on_host(self, config: TrainConfig) -> MemorySplit:
         return rules.on_host(config, self.ranks, self.counts(config))
 
-    def _footprint(self, config: TrainConfig) -> Footprint:
+    def _passes(self, set_up: SetUp) -> list[Peak]:
+        config = set_up.config
         key = (
             config.is_lora,
-            config.bytes_per_value,
-            (config.stage > 0, config.stage == 3),
+            (config.bf16, config.fp16),
+            (config.stage, set_up.is_offloaded),
             config.attn_implementation,
             config.gradient_checkpointing,
             config.per_device_train_batch_size,
             config.gradient_accumulation_steps > 1,
             length := self.length(config),
         )
-        if key not in self._footprints:
-            self._footprints[key] = self._method.footprint(config, length, self.counts(config))
-        return self._footprints[key]
+        if key not in self._peaks:
+            self._peaks[key] = self._method.passes(set_up, length)
+        return self._peaks[key]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -29,18 +31,17 @@ class ParameterCounts:
     """A model's size, in elements except where the name says bytes."""
 
     parameters: int
-    trained: int
     largest: int
-    largest_trained: int
     frozen_bytes: int  # with the model's buffers
+    trained_shapes: tuple[tuple[int, ...], ...]  # in the model's order
 
+    @cached_property
+    def trained_sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.trained_shapes]
 
-@dataclass(frozen=True)
-class Footprint:
-    """What the passes allocate. The weights and the optimizer are there before."""
-
-    peak: MemorySplit
-    peak_without_gradients: MemorySplit  # for ZeRO-2 and 3, which send them away at once
+    @property
+    def trained(self) -> int:
+        return sum(self.trained_sizes)
 
 
 def highest(splits: list[MemorySplit]) -> MemorySplit:

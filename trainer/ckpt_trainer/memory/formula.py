@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 
@@ -9,7 +10,10 @@ from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.model import modelconfig
 from ckpt_trainer.config.settings import TrainConfig
-from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
+from ckpt_trainer.memory import flows
+from ckpt_trainer.memory.flows import SetUp
+from ckpt_trainer.memory.footprint import ParameterCounts
+from ckpt_trainer.memory.timeline import GATHERED, Peak, Timeline
 
 # What models call each of a layer's matrices.
 _NAMES = {
@@ -60,23 +64,20 @@ class Formula:
         self._is_tied = modelconfig.lookup(settings, "tie_word_embeddings") is not False
 
     def counts(self, config: TrainConfig) -> ParameterCounts:
-        shapes, embedding = self._matrices(), self._vocabulary * self._hidden
-        attention, mlp = (
-            sum(shapes[name][0] * shapes[name][1] for name in names)
-            for names in (("qkv", "o"), ("gate_up", "down"))
-        )
-        base = self._layers * (attention + self._experts * mlp)
-        base += embedding if self._is_tied else 2 * embedding
+        shapes, embedding = self._matrices(), (self._vocabulary, self._hidden)
+        mlp = [shapes["gate_up"], shapes["down"]] * self._experts
+        every = [embedding, *[shapes["qkv"], shapes["o"], *mlp] * self._layers]
+        every += [] if self._is_tied else [embedding]
+        base, largest = sum(map(math.prod, every)), max(map(math.prod, every))
         if not config.is_lora:
-            return ParameterCounts(base, base, embedding, embedding, 0)
+            return ParameterCounts(base, largest, 0, tuple(every))
         rank, adapted = self._lora(config)
-        trained = self._layers * rank * sum(map(sum, adapted))
-        largest = rank * max(map(max, adapted))
-        return ParameterCounts(
-            base + trained, trained, embedding, largest, base * config.bytes_per_value
-        )
+        factors = [(rank, size) for shape in adapted for size in shape] * self._layers
+        whole = base + sum(map(math.prod, factors))
+        return ParameterCounts(whole, largest, base * config.bytes_per_value, tuple(factors))
 
-    def footprint(self, config: TrainConfig, length: int, counts: ParameterCounts) -> Footprint:
+    def passes(self, set_up: SetUp, length: int) -> list[Peak]:
+        config, counts = set_up.config, set_up.counts
         width, tokens = config.bytes_per_value, config.per_device_train_batch_size * length
         # What a layer keeps for each token: its two norms' inputs in fp32, attention's inputs and
         # output, and the MLP's values before and after its activation.
@@ -91,17 +92,28 @@ class Formula:
         kept = self._layers * layer
         if config.gradient_checkpointing:
             kept = self._layers * width * self._hidden + layer
-        gradient_width = width if config.stage else 4
-        gradients = counts.trained * gradient_width
+        timeline = Timeline()
+        flow, gradient_width = flows.of(set_up, timeline), width if config.stage else 4
+        is_second = config.gradient_accumulation_steps > 1 and not flow.takes_gradients
+        if is_second:
+            timeline.hold("gradients", gradient_width * counts.trained)
+        forward = [
+            timeline.hold("activations", tokens * kept),
+            timeline.hold("buffers", counts.trained * width if width < gradient_width else 0),
+            timeline.hold(GATHERED, counts.parameters * width if config.stage == 3 else 0),
+        ]
         # Nothing shows that its head is a plain product: so log-probabilities and two gradients.
-        forward = MemorySplit(
-            activations=tokens * kept,
-            logits=12 * tokens * self._vocabulary,
-            buffers=counts.trained * width if width < gradient_width else 0,
-        )
-        earlier = MemorySplit(gradients=gradients if config.gradient_accumulation_steps > 1 else 0)
-        end = MemorySplit(gradients=gradients, activations=tokens * layer)
-        return Footprint(highest([forward + earlier, end]), forward)
+        timeline.free(timeline.hold("logits", 12 * tokens * self._vocabulary))
+        for index, size in enumerate(reversed(counts.trained_sizes)):
+            if not (is_second or flow.takes_gradients):
+                timeline.hold("gradients", gradient_width * size)
+            flow.on_gradient(size)
+            if index == 1:  # from here on, what is freed outweighs what arrives
+                for each in forward:
+                    timeline.free(each)
+                timeline.hold("activations", tokens * layer)
+        flow.after_backward()
+        return timeline.peaks([0])
 
     def _matrices(self) -> dict[str, tuple[int, int]]:
         hidden, query, key, inner = self._hidden, self._query, self._key, self._inner

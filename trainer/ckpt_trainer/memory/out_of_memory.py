@@ -82,6 +82,7 @@ def _advice(config: TrainConfig, ranks: Ranks, longest: int | None) -> tuple[str
         failed = replace(config, per_device_train_batch_size=1, gradient_accumulation_steps=passes)
     # Whatever the device seems to have, it had less than what failed.
     room = min(_usable_bytes(ranks.device), int(0.8 * estimator.on_device(failed).total))
+    estimator.room_bytes = room
     has_started, has_saved = runs.is_ours(folder), folder.is_dir() and runs.Run.at(folder)
     found = advice.suggest(estimator, config, room, may_switch_to_lora=not has_saved)
     if not found and estimator.skipped:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,23 +12,23 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ckpt_trainer.memory.timeline import Allocation, Timeline
+
 _LARGEST_REAL = 1 << 24
-
-
-@dataclass
-class Allocation:
-    term: str
-    size_bytes: int
 
 
 class Recorder(TorchDispatchMode):
     """Records allocations. Ids, positions and masks stay real, so the model branches as usual."""
 
     def __init__(
-        self, fake: FakeTensorMode, weights: Iterable[torch.Tensor], vocabulary: int
+        self,
+        timeline: Timeline,
+        fake: FakeTensorMode,
+        weights: Iterable[torch.Tensor],
+        vocabulary: int,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.events: list[tuple[Allocation, int]] = []  # with 1 for allocated, and -1 for freed
+        self.events = timeline.events
         self._sum: tuple[Allocation | None, int] = None, 0  # the last one's operand, and when
         self._fake, self._vocabulary = fake, vocabulary
         self._live = {_key(weight): Allocation("weights", 0) for weight in weights}

@@ -1,54 +1,113 @@
-"""What each strategy keeps on a device and on the host, given the footprint of the passes."""
+"""What each strategy keeps on a device and on the host, given the peaks of the passes."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from ckpt.formats.jsonfile import Json
 from ckpt_trainer.config.settings import TrainConfig
-from ckpt_trainer.memory.footprint import Footprint, MemorySplit, ParameterCounts, highest
-from ckpt_trainer.strategies.reducer import BUCKET_ELEMENTS
+from ckpt_trainer.memory.flows import NORM_BYTES, SetUp
+from ckpt_trainer.memory.footprint import MemorySplit, ParameterCounts, highest
+from ckpt_trainer.memory.timeline import GATHERED, Peak
 
 _STATE_BYTES = 12  # for each trained parameter: its master weight and two moments, in fp32
-_BILLION = 10**9  # DeepSpeed's default for both of the limits below
+_BILLION = 10**9  # DeepSpeed's default for each of its limits below
 
 
-def on_device(
-    config: TrainConfig, ranks: int, counts: ParameterCounts, passes: Footprint, deepspeed: Json
-) -> MemorySplit:
-    if config.stage:
-        return _under_zero(config, ranks, counts, passes, deepspeed["zero_optimization"])
-    trained = counts.trained
-    bucket = min(trained, BUCKET_ELEMENTS + counts.largest_trained) if ranks > 1 else 0
-    update = MemorySplit(gradients=4 * trained, buffers=4 * bucket)
-    lasting = MemorySplit(weights=counts.frozen_bytes + 4 * trained, optimizer=8 * trained)
-    return lasting + highest([passes.peak, update])
+def on_device(set_up: SetUp, passes: list[Peak], room_bytes: int | None) -> MemorySplit:
+    """Give the highest of start-up, the passes and the update. A save adds nothing on a device."""
+    counts, stage = set_up.counts, set_up.config.stage
+    during = [_with_gathered_limited(set_up, peak) for peak in passes]
+    if stage == 3:
+        return _under_stage_3(set_up, during)
+    if stage:
+        return highest(
+            [_starting_stage_1_or_2(set_up, room_bytes), _under_stage_1_or_2(set_up, during)]
+        )
+    lasting = MemorySplit(
+        weights=counts.frozen_bytes + 4 * counts.trained, optimizer=8 * counts.trained
+    )
+    return lasting + highest([*during, MemorySplit(gradients=4 * counts.trained)])
 
 
-def _under_zero(
-    config: TrainConfig, ranks: int, counts: ParameterCounts, passes: Footprint, zero: Json
-) -> MemorySplit:
-    width, share = config.bytes_per_value, -(-counts.trained // ranks)
-    kept = share if config.offloaded == "none" else 0  # elements whose state is on the device
-    weights = counts.frozen_bytes + width * counts.trained
-    # A gradient is whole until its bucket has been reduced.
-    buckets = int(zero["reduce_bucket_size"]) * (2 if zero.get("overlap_comm") else 1)
-    in_flight, stepped = buckets + counts.largest_trained, kept
-    if config.stage == 3:
-        weights = 0 if config.offloaded == "all" else -(-weights // ranks)
-        gathered = int(zero.get("stage3_max_live_parameters", _BILLION)) + counts.largest
-        in_flight += min(counts.parameters, gathered)
-        stepped = min(kept, int(zero.get("sub_group_size", _BILLION)))
-    # Stage 1 has whole gradients, as the trace does. The others keep their share.
-    own = MemorySplit(gradients=width * kept)
-    backward = passes.peak if config.stage == 1 else passes.peak_without_gradients + own
-    backward += MemorySplit(buffers=width * in_flight)
-    # The optimizer takes its gradients in fp32.
-    update = replace(own, buffers=4 * stepped)
-    if config.stage == 1:
-        update += MemorySplit(gradients=width * counts.trained)
-    lasting = MemorySplit(weights=weights, optimizer=_STATE_BYTES * kept)
-    return lasting + highest([backward, update])
+def _whole_weights(set_up: SetUp) -> int:
+    return set_up.counts.frozen_bytes + set_up.width * set_up.counts.trained
+
+
+def _starting_stage_1_or_2(set_up: SetUp, room_bytes: int | None) -> MemorySplit:
+    """DeepSpeed joins the weights, on the device if that has room, and clones the rank's share."""
+    weights, width = _whole_weights(set_up), set_up.width
+    joining = MemorySplit(weights=weights, buffers=width * set_up.counts.trained)
+    if room_bytes is None or joining.total <= room_bytes:
+        return joining
+    return MemorySplit(weights=weights, buffers=width * set_up.share)
+
+
+def _under_stage_1_or_2(set_up: SetUp, passes: list[MemorySplit]) -> MemorySplit:
+    config, counts, width, share = set_up.config, set_up.counts, set_up.width, set_up.share
+    touched = max(each.touched for each in set_up.partitions)
+    piece = max(each.largest_piece for each in set_up.partitions)
+    buckets = width * set_up.bucket * (2 if set_up.zero.get("overlap_comm") else 1)
+    lasting = MemorySplit(weights=_whole_weights(set_up))
+    beside_passes = MemorySplit(buffers=buckets)
+    if set_up.is_offloaded:
+        # Room for one gradient, in which those of earlier passes come back from the host.
+        lasting += MemorySplit(buffers=width * max(counts.trained_sizes))
+        reducing, updates = MemorySplit(buffers=NORM_BYTES * piece), []
+    else:
+        lasting += MemorySplit(optimizer=_STATE_BYTES * share)
+        reducing = MemorySplit(gradients=width * touched)
+        # Each pass of stage 2 fills a new partition, which is added to the first's.
+        if config.stage == 2 and config.gradient_accumulation_steps > 1:
+            beside_passes += reducing
+        updates = [
+            MemorySplit(
+                gradients=width * each.touched,
+                buffers=max(NORM_BYTES * each.largest_piece, _in_fp32(width, share)),
+            )
+            for each in set_up.partitions
+        ]
+    if config.stage == 1:  # which reduces once the last pass is over
+        passes = [*passes, MemorySplit(gradients=width * counts.trained) + reducing]
+    return lasting + highest([MemorySplit(), *updates, *(each + beside_passes for each in passes)])
+
+
+def _under_stage_3(set_up: SetUp, passes: list[MemorySplit]) -> MemorySplit:
+    width, share, (partition,) = set_up.width, set_up.share, set_up.partitions
+    weights = -(-_whole_weights(set_up) // set_up.ranks)
+    lasting = MemorySplit(
+        weights=0 if set_up.config.offloaded == "all" else weights, buffers=width * set_up.bucket
+    )
+    update = MemorySplit()
+    if not set_up.is_offloaded:
+        state = _STATE_BYTES - (4 if width == 4 else 0)  # fp32 weights are their own masters
+        lasting += MemorySplit(gradients=width * share, optimizer=state * share)
+        group = min(
+            share, int(set_up.zero.get("sub_group_size", _BILLION)) + partition.largest_piece
+        )
+        update = MemorySplit(
+            buffers=max(NORM_BYTES * partition.largest_piece, _in_fp32(width, group))
+        )
+    building = MemorySplit(
+        buffers=width * set_up.counts.largest
+    )  # each parameter is whole at first
+    return lasting + highest([*passes, update, building])
+
+
+def _in_fp32(width: int, elements: int) -> int:
+    """The optimizer's gradients are joined into one tensor, which is then widened."""
+    return (width + (4 if width < 4 else 0)) * elements
+
+
+def _with_gathered_limited(set_up: SetUp, peak: Peak) -> MemorySplit:
+    """ZeRO-3 keeps a weight whole only if it needs it again within `stage3_max_reuse_distance`."""
+    terms = {term: size for term, size in peak.items() if term != GATHERED}
+    if not peak[GATHERED]:
+        return MemorySplit(**terms)
+    counts, zero = set_up.counts, set_up.zero
+    at_least = counts.largest + int(zero["stage3_prefetch_bucket_size"])
+    # On the way to the loss and back, each later weight is passed twice.
+    kept = max(at_least, int(zero.get("stage3_max_reuse_distance", _BILLION)) // 2)
+    released = set_up.width * max(0, counts.parameters - kept)
+    gathered = max(peak[GATHERED] - released, min(peak[GATHERED], set_up.width * at_least))
+    return MemorySplit(**terms) + MemorySplit(buffers=gathered)
 
 
 def on_host(config: TrainConfig, ranks: int, counts: ParameterCounts) -> MemorySplit:

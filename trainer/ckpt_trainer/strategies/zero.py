@@ -43,7 +43,8 @@ def start(ranks: Ranks) -> None:
         raise CkptError("config-invalid", message, "pip install deepspeed") from error
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
+    if ranks.device.type == "cpu":  # or it compiles for minutes
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo" if ranks.device.type == "cpu" else "nccl")
 
 
@@ -123,7 +124,7 @@ class Zero(Strategy):
         for name, parameter in self.parameters.items():
             if parameter.dtype != dtype and not hasattr(parameter, "ds_id"):  # a LoRA's, in fp32
                 ranks.broadcast_from_rank0(parameter.data)
-                exact[name] = tensors.lazy(parameter.data)
+                exact[name] = tensors.lazy(parameter.data.cpu())
                 parameter.data = parameter.data.to(dtype)
         self._optimizer = self._new_optimizer()
         with _blamed_on_settings(settings):

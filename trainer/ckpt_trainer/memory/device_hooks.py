@@ -1,0 +1,94 @@
+"""Making a model that is traced on the CPU allocate as it would on a GPU, and under ZeRO-3."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ckpt_trainer.memory.timeline import GATHERED, Allocation, Timeline
+
+
+def allocate_as_under_zero_3(built: Any, timeline: Timeline, width: int) -> None:
+    """Hold each weight whole from its first use until the backward pass has gone by its last."""
+    held: dict[int, Allocation] = {}
+    users: Counter[int] = Counter()
+
+    def gather(module: Any, _inputs: object) -> None:
+        for weight in module.parameters(recurse=False):
+            if id(weight) not in held:
+                held[id(weight)] = timeline.hold(GATHERED, width * weight.numel())
+            users[id(weight)] += 1
+
+    def release(module: Any) -> None:
+        for key in map(id, module.parameters(recurse=False)):
+            users[key] -= 1
+            if not users[key]:
+                timeline.free(held.pop(key))
+
+    def after_forward(module: Any, _inputs: object, output: Any) -> None:
+        node = getattr(output, "grad_fn", None)
+        if node is None or torch._C._current_graph_task_id() >= 0:  # or it is being recomputed
+            release(module)
+        else:
+            node.register_hook(lambda *_: release(module))
+
+    _keep_inputs_of_frozen_layers(built)
+    for module in built.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_pre_hook(gather)
+            module.register_forward_hook(after_forward, always_call=True)
+
+
+def _keep_inputs_of_frozen_layers(built: Any) -> None:
+    """Make frozen linear layers save their inputs, as ZeRO-3's linear function does."""
+
+    def hook(_layer: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> Any:
+        return _Keeping.apply(output, inputs[0])  # type: ignore[no-untyped-call]
+
+    for module in built.modules():
+        if type(module) is torch.nn.Linear and not module.weight.requires_grad:
+            module.register_forward_hook(hook)
+
+
+class _Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(kept)
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+class _GpuKernels(TorchFunctionMode):
+    """Allocates as a GPU does: attention is fused even with dropout, whose mask is one byte."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention and "dropout_p" in kwargs:
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        if func is torch.nn.functional.dropout and kwargs["training"] and kwargs["p"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return func(*args, **kwargs)
+
+
+def allocate_as_on_a_gpu(built: Any) -> None:
+    """Run each layer under `_GpuKernels`. A recomputation does not inherit its caller's modes."""
+
+    def entering(forward: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _GpuKernels():
+                return forward(*args, **kwargs)
+
+        return call
+
+    for module in built.modules():
+        if isinstance(module, torch.nn.ModuleList):
+            for layer in module:
+                layer.forward = entering(layer.forward)
