@@ -63,8 +63,13 @@ def layers_by_name(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def missing_layers(whole: Adapter, base: ParameterMap | None = None) -> Iterator[Finding]:
-    """Report layers that lost their LoRA or bias. The base shows which have the module at all."""
+def missing_layers(
+    whole: Adapter, base: ParameterMap | None = None, elsewhere: Iterable[str] = ()
+) -> Iterator[Finding]:
+    """Report layers that lost their LoRA or bias.
+
+    The base shows which layers have a module at all. So do those adapted `elsewhere`.
+    """
     config = whole.config
     if base and config.raw.get("bias") in ("lora_only", "all"):
         saved = {each.target for each in whole.saved}
@@ -79,9 +84,20 @@ def missing_layers(whole: Adapter, base: ParameterMap | None = None) -> Iterator
                 "Evaluate the result: what training changed in those biases is lost.",
                 "warning",
             )
-    absent = filter(
-        config.adapts, layer_stacks.missing_from_one_layer([p.module for p in whole.layers])
+    modules = [layer.module for layer in whole.layers]
+    # Only a live model's: the files may hold further layers, as for multi-token prediction.
+    live = (
+        (n for n, at in base.stored_parameters.items() if at.inputs_first is not None)
+        if base
+        else ()
     )
+    existing = [*elsewhere, *(name.removesuffix(".weight") for name in live)]
+    suspects = [
+        *layer_stacks.missing_from_one_layer(modules),
+        *layer_stacks.in_a_lone_gap(modules),
+        *layer_stacks.in_absent_layers(modules, existing),
+    ]
+    absent = filter(config.adapts, dict.fromkeys(suspects))
     if found := [module for module in absent if base is None or base.find(f"{module}.weight")]:
         yield finding(
             "tensor-missing",

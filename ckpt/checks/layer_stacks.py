@@ -35,6 +35,28 @@ def missing_from_one_layer(names: Iterable[str]) -> list[str]:
     return missing_layers
 
 
+def in_absent_layers(names: Iterable[str], existing: Iterable[str]) -> list[str]:
+    """Those of `existing` that lie in a layer without any of `names`, and that the others have."""
+    held, found = stacks(names), []
+    for stack, layers in stacks(existing).items():
+        common = set.intersection(*held[stack].values()) if held[stack] else set()
+        absent = (number for number in sorted(layers) if number not in held[stack])
+        found += [f"{stack}.{n}.{name}" for n in absent for name in sorted(common & layers[n])]
+    return found
+
+
+def in_a_lone_gap(names: Iterable[str]) -> list[str]:
+    """What the one skipped layer of a stack would hold. Hybrid models skip many, or none."""
+    found = []
+    for stack, layers in stacks(names).items():
+        if len(layers) > 2 and max(layers) - min(layers) == len(layers):
+            (gap,) = set(range(min(layers), max(layers))) - layers.keys()
+            found += [
+                f"{stack}.{gap}.{name}" for name in sorted(set.intersection(*layers.values()))
+            ]
+    return found
+
+
 def _block(name: str) -> str:
     """`self_attn` for `self_attn.q_proj` and for its weight."""
     return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[0]

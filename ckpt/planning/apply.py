@@ -51,7 +51,9 @@ def check_stages(base: Draft | None, adapters: Sequence[Adapter], guard: Guard) 
     """Check stages for an output that is an adapter: on the base, if that is at hand."""
     if base is not None:
         return apply_stages(base, adapters, guard)
-    guard.raise_if_blocking(each for adapter in adapters for each in missing_layers(adapter))
+    adapted = {layer.module for adapter in adapters for layer in adapter.layers}
+    for adapter in adapters:
+        guard.raise_if_blocking(missing_layers(adapter, elsewhere=adapted))
     return None
 
 

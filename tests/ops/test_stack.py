@@ -173,3 +173,23 @@ def test_an_adapter_that_was_only_trained_further(operation, run, tmp_path, out)
         },
     )
     assert not operation(first, second, dry_run=True).findings
+
+
+@pytest.mark.parametrize("lost", [(2,), (0,), (4,), (1, 3)], ids=str)
+def test_a_stage_that_lost_whole_layers(lost, tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", num_hidden_layers=5)
+    one, two = tmp_path / "one", tmp_path / "two"
+    tiny.save_adapter(one, base)
+    tiny.save_adapter(two, base, seed=2)
+    gone = tuple(f"base_model.model.model.layers.{number}." for number in lost)
+    tiny.edit_tensors(one, lambda ts: {k: t for k, t in ts.items() if not k.startswith(gone)})
+    with refused("tensor-missing", f"layers.{lost[0]}"):
+        ckpt.merge(one, two, output=out)
+    base.rename(tmp_path / "elsewhere")
+    with refused("tensor-missing", f"layers.{lost[0]}"):
+        ckpt.stack(one, two, output=out)
+    assert ckpt.validate(one).ok == (lost != (2,))  # alone, only a lone gap shows
+
+    kept = [number for number in range(5) if number not in lost]
+    tiny.edit_json(one / "adapter_config.json", layers_to_transform=kept)
+    assert not ckpt.merge(one, two, base=tmp_path / "elsewhere", output=out).findings

@@ -10,7 +10,7 @@ import transformers
 
 import ckpt_trainer
 from ckpt_trainer.memory.traced import Traced
-from fixtures import memory, reports, tiny, training
+from fixtures import memory, reports, simulated_gpu, tiny, training
 from tests.helpers import needs, refused
 
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 7, "vocab_size": 3000}
@@ -28,7 +28,8 @@ def test_the_estimate_is_the_peak_of_the_real_run(kind, device, settings, tmp_pa
     if kind == "mixtral":
         needs("transformers>=5")
     sizes, changes = RUNS[kind]
-    if device == "cuda":  # large enough that cuBLAS's workspaces are within the tolerance
+    if device == "cuda" and simulated_gpu.LIBRARY not in os.environ:
+        # Large enough that cuBLAS's workspaces are within the tolerance.
         sizes = sizes | {"n_embd" if kind == "gpt2" else "hidden_size": 4096}
     model = tiny.save_base(tmp_path / kind, kind, **sizes)
     tiny.tokenizer().save_pretrained(model)

@@ -20,6 +20,8 @@ def allocate_as_under_zero_3(built: Any, timeline: Timeline, width: int) -> None
         for weight in module.parameters(recurse=False):
             if id(weight) not in held:
                 held[id(weight)] = timeline.hold(GATHERED, width * weight.numel())
+                if not weight.requires_grad:  # it is fetched with a LoRA's, and copied apart
+                    timeline.hold_briefly(width * weight.numel())
             users[id(weight)] += 1
 
     def release(module: Any) -> None:
