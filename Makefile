@@ -28,6 +28,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.merge
+	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.validate
 	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
@@ -35,6 +36,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.estimate
 	$(BIN)/python -m benchmarks.long_loss
 	$(BIN)/python -m benchmarks.many_tensors
+	$(BIN)/python -m benchmarks.sweep
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,8 @@
 """Builds a Llama-shaped bf16 base and a rank-16 LoRA on all of its linear layers.
 
-python -m benchmarks.llama SIZE FOLDER
+python -m benchmarks.llama SIZE FOLDER [--text]
+
+With --text, the base gets a tokenizer of bytes, with a chat template.
 """
 
 import json
@@ -12,6 +14,8 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from fixtures import tiny
 
 # hidden, intermediate, layers, heads, tied: Llama 3.2 1B and 3B, and Llama 3.1 8B.
 SIZES = {
@@ -75,3 +79,5 @@ def build(size: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     build(sys.argv[1], Path(sys.argv[2]))
+    if "--text" in sys.argv[3:]:
+        tiny.tokenizer().save_pretrained(Path(sys.argv[2], "base"))

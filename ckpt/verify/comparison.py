@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ckpt import wording
+from ckpt.errors import CkptError
 from ckpt.verify import classes, outputs, reference, settings, weights
 from ckpt.verify.interface import (
     Stage,
@@ -25,7 +28,7 @@ from ckpt.verify.probes import Probe
 from ckpt.verify.reference import Reference
 
 _NOISE_MARGIN = 2.0
-_FP32_NOISE = 1e-4  # relative to the outputs: the order of fp32 sums differs between the two
+_LEAST_FP32_NOISE, _MOST_FP32_NOISE = 1e-4, 1e-3  # relative to the outputs
 
 
 def compare_models(
@@ -35,12 +38,10 @@ def compare_models(
     groups: Sequence[Sequence[Probe]],
 ) -> Verification:
     trained = _trained(merged, load_base(), stages)
-    layers = [each for each in trained.model.modules() if isinstance(each, BaseTunerLayer)]
-    reached: set[int] = set()
-    hooks = [each.register_forward_hook(lambda m, *_: reached.add(id(m))) for each in layers]
-    ran, refused = outputs.first_that_run(trained.model, groups)
-    for hook in hooks:
-        hook.remove()
+    layers = [n for n, each in trained.model.named_modules() if isinstance(each, BaseTunerLayer)]
+    with _noting_calls(trained.model, layers) as reached:
+        ran, refused = outputs.first_that_run(trained.model, groups)
+    unreached = [name for name in layers if name not in reached]
 
     trained.fold()
     dtype_of = weights.expected_dtypes(trained.base, merged)
@@ -51,36 +52,44 @@ def compare_models(
             _lost_weights(merged, trained),
         )
     )
+    tensors = len(merged.model.state_dict().keys() - merged.missing)
+    if not ran:
+        raise _nothing_runs(type(merged.model).__name__, tensors, refused)
 
-    # The tolerance is what this very rounding does to PEFT's merge, so it owes nothing to ours.
-    noise = [0.0 for _ in ran]
-    if any(dtype_of(name).itemsize < 4 for name, _ in merged.model.named_parameters()):
-        exact = [outputs.run(trained.model, probe) for probe, _ in ran]
-        trained.round(dtype_of)
-        noise = [outputs.distance(outputs.run(trained.model, p), exact.pop(0)) for p, _ in ran]
-    measured = [
-        _measure(merged, probe, wanted, each)
-        for (probe, wanted), each in zip(ran, noise, strict=True)
+    tolerances = _tolerances(trained, dtype_of, ran)
+    errors = [
+        _error(merged, probe, wanted, tolerance, unreached)
+        for (probe, wanted), tolerance in zip(ran, tolerances, strict=True)
     ]
     effects = _effects(load_base().model, merged.model, ran)
-    best = max(range(len(ran)), key=lambda n: effects[n] / (measured[n][1] or 1))
+    best = max(range(len(ran)), key=lambda n: effects[n] / (tolerances[n] or 1))
 
-    is_incomplete = len(reached) < len(layers)
     has_run_prompts = any(probe.has_prompts for probe, _ in ran)
     return Verification(
-        error=measured[best][0],
-        tolerance=measured[best][1],
+        error=errors[best],
+        tolerance=tolerances[best],
         adapter_effect=effects[best],
         modules_exercised=len(reached),
         modules=len(layers),
-        tensors=len(merged.model.state_dict().keys() - merged.missing),
+        tensors=tensors,
         inputs=tuple(probe.name for probe, _ in ran),
         remarks=tuple(
             f"Base + adapter did not run on {probe.name} ({reason})."
             for probe, reason in refused
-            if is_incomplete or (probe.has_prompts and not has_run_prompts)
+            if unreached or (probe.has_prompts and not has_run_prompts)
         ),
     )
+
+
+@contextlib.contextmanager
+def _noting_calls(model: Any, names: Sequence[str]) -> Iterator[set[str]]:
+    """Collect the names of those of these modules that run inside the block."""
+    called: set[str] = set()
+    with contextlib.ExitStack() as hooks:
+        for name in names:
+            module = model.get_submodule(name)
+            hooks.enter_context(module.register_forward_hook(lambda *_, n=name: called.add(n)))
+        yield called
 
 
 def _trained(merged: Loaded, base: Loaded, stages: Sequence[Stage]) -> Reference:
@@ -121,19 +130,56 @@ def _lost_weights(merged: Loaded, trained: Reference) -> Iterator[str]:
         yield from weights.lost_tensors(merged, base.folder, base.unused)
 
 
-def _measure(merged: Loaded, probe: Probe, wanted: Outputs, noise: float) -> tuple[float, float]:
-    """Give the merged model's error on a probe and the tolerance, which it has to be within."""
-    tolerance = _NOISE_MARGIN * noise + _FP32_NOISE * outputs.magnitude(wanted)
-    if not math.isfinite(tolerance):
-        raise unavailable(f"Base + adapter under PEFT gives no finite output on {probe.name}.")
+def _nothing_runs(name: str, tensors: int, refused: Sequence[tuple[Probe, str]]) -> CkptError:
+    reasons = "".join(f" On {probe.name}: {reason}." for probe, reason in refused)
+    return unavailable(
+        f"The settings and {wording.count(tensors, 'tensor')} are right, but --verify found no "
+        f"text, image or sound that {name} runs on.{reasons}"
+    )
+
+
+def _tolerances(
+    trained: Reference, dtype_of: Callable[[str], torch.dtype], ran: Sequence[tuple[Probe, Outputs]]
+) -> list[float]:
+    """Measure what rounding does to PEFT's own merge, so that the tolerance owes nothing to ours.
+
+    This leaves `trained` rounded.
+    """
+    model = trained.model
+    exact = rounded = [outputs.run(model, probe) for probe, _ in ran]
+    if any(dtype_of(name).itemsize < 4 for name, _ in model.named_parameters()):
+        trained.round(dtype_of)
+        rounded = [outputs.run(model, probe) for probe, _ in ran]
+    tolerances = []
+    for (probe, wanted), before, after in zip(ran, exact, rounded, strict=True):
+        size = outputs.magnitude(wanted)
+        # Merging changes the order of fp32 sums, and some models magnify that.
+        reordering = min(_MOST_FP32_NOISE * size, outputs.distance(before, wanted))
+        noise = outputs.distance(after, before) + reordering
+        tolerances.append(_NOISE_MARGIN * noise + _LEAST_FP32_NOISE * size)
+        if not math.isfinite(tolerances[-1]):
+            raise unavailable(f"Base + adapter under PEFT gives no finite output on {probe.name}.")
+    return tolerances
+
+
+def _error(
+    merged: Loaded, probe: Probe, wanted: Outputs, tolerance: float, unreached: Sequence[str]
+) -> float:
+    """Measure the merged model's error on a probe, and raise unless it is within the tolerance."""
     with reported_as(failed, f"Base + adapter runs on {probe.name}, and the merged model does not"):
         error = outputs.distance(outputs.run(merged.model, probe), wanted)
-    if not error <= tolerance:
-        raise failed(
-            f"On {probe.name}, the merged model's outputs are {error:.3g} from those of base + "
-            f"adapter under PEFT, and rounding explains only {tolerance:.3g}."
+    if error <= tolerance:
+        return error
+    message = (
+        f"On {probe.name}, the merged model's outputs are {error:.3g} from those of base + "
+        f"adapter under PEFT, and rounding explains only {tolerance:.3g}."
+    )
+    if unreached:
+        message += (
+            f" The model never called {wording.some(unreached)}. If it reads such a layer's weight "
+            "directly, the LoRA there has no effect until it is merged."
         )
-    return error, tolerance
+    raise failed(message)
 
 
 def _effects(bare: Any, merged: Any, ran: Sequence[tuple[Probe, Outputs]]) -> list[float]:

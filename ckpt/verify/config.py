@@ -112,7 +112,7 @@ def _take_changes(result: Json, base: Json, saved: Json) -> None:
 
 def _text_section(raw: Json, config: Any) -> Json:
     text = config.get_text_config()
-    names = [key for key in raw if getattr(config, key, None) is text]
+    names = [key for key in raw if vars(config).get(key) is text]
     return raw[names[0]] if names else raw
 
 

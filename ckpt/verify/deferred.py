@@ -145,13 +145,17 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     """Read a tensor into memory, without holding it in two dtypes at once."""
     if not isinstance(tensor, Deferred):
         return tensor
-    spans = _spans(tensor.shape)
-    if not tensor.source.by_rows or spans == [ALL]:
+    if not has_blocks(tensor):
         return tensor.source.read(ALL).to(tensor.dtype).contiguous()
     result = torch.empty(tensor.shape, dtype=tensor.dtype)
-    for rows in spans:
+    for rows in _spans(tensor.shape):
         result[rows] = tensor.source.read(rows)
     return result
+
+
+def has_blocks(value: object) -> bool:
+    """Say whether this is a large deferred tensor that can be read a few rows at a time."""
+    return isinstance(value, Deferred) and value.source.by_rows and value.numel() > _BLOCK_ELEMENTS
 
 
 def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ckpt.verify import deferred
-from ckpt.verify.interface import unavailable
+from ckpt.verify.blockwise import Blockwise
 from ckpt.verify.probes import Probe
 from ckpt.wording import cause
 
@@ -20,7 +21,8 @@ _MASKED = 1e30  # models rule a token out with -inf or the lowest float
 def run(model: Any, probe: Probe) -> Outputs:
     """Give the logits, or else every floating-point tensor that the model returns."""
     torch.manual_seed(0)  # some models draw random masks even in evaluation
-    result = getattr(model, probe.method)(**copy.deepcopy(probe.inputs))
+    with Blockwise():
+        result = operator.attrgetter(probe.method)(model)(**copy.deepcopy(probe.inputs))
     if isinstance(result, Mapping) and isinstance(result.get("logits"), torch.Tensor):
         result = result["logits"]
     if not (tensors := _tensors(result)):
@@ -31,7 +33,10 @@ def run(model: Any, probe: Probe) -> Outputs:
 def first_that_run(
     model: Any, groups: Sequence[Sequence[Probe]]
 ) -> tuple[list[tuple[Probe, Outputs]], list[tuple[Probe, str]]]:
-    """Run the first probe of each group that the model takes. Also give the refused ones."""
+    """Run the first probe of each group that the model takes.
+
+    Also give each group's preferred probe with the reason, if the model refused it.
+    """
     ran, refused = [], []
     for group in groups:
         for probe in group:
@@ -39,11 +44,8 @@ def first_that_run(
                 ran.append((probe, run(model, probe)))
                 break
             except Exception as error:  # a model can raise anything at an input it does not take
-                refused.append((probe, cause(error)))
-    if not ran:
-        tried = f"On {refused[0][0].name}: {refused[0][1]}" if refused else "It takes none of them"
-        name = type(model).__name__
-        raise unavailable(f"--verify found no text, image or sound that {name} runs on. {tried}.")
+                if probe is group[0]:
+                    refused.append((probe, cause(error)))
     return ran, refused
 
 

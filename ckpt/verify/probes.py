@@ -12,12 +12,14 @@ import numpy as np
 import torch
 import transformers
 
-from ckpt.verify import reference
+from ckpt.verify import media, reference
+from ckpt.verify.media import Inputs
 from ckpt.verify.tokenizer import TEXTS
 from ckpt.wording import cause
 
-Inputs = dict[str, Any]
 _LENGTH = 16
+_KEPT_POSITIONS = 32
+_IMAGE = ("pixel_values", "pixel_values_videos", "grid_thw")
 _AUDIO = ("input_features", "input_values")
 
 
@@ -44,14 +46,17 @@ class Prober:
         groups, text = [], {}
         if self.takes_text:
             groups.append(self._texts(prompts))
-            text = groups[0][-1].inputs
+            text = dict(groups[0][-1].inputs)
         elif prompts:
             self.remarks.append("The prompts were not run, because the model takes no text.")
-        if "pixel_values" in self._accepted:
+        if any(name in self._accepted for name in _IMAGE):
             groups.append(list(self._images(text)))
         if any(name in self._accepted for name in _AUDIO):
-            groups.append(list(self._sounds()))
+            groups.append(list(self._sounds(text)))
         for probe in (probe for group in groups for probe in group):
+            if "bbox" in self._accepted and "input_ids" in probe.inputs:  # a document's layout
+                boxes = torch.zeros(*probe.inputs["input_ids"].shape, 4, dtype=torch.long)
+                probe.inputs.setdefault("bbox", boxes)
             if "decoder_input_ids" in self._accepted and probe.method == "__call__":
                 rows = len(next(iter(probe.inputs.values())))
                 probe.inputs["decoder_input_ids"] = self._ids(rows)
@@ -100,44 +105,41 @@ class Prober:
         batch = self._tokenizer.pad(
             {"input_ids": rows}, return_attention_mask=True, return_tensors="pt"
         )
-        return self._known(**batch)
+        # The logits of a long prompt would take gigabytes, and its last ones depend on all of it.
+        ends = [row.nonzero()[-_KEPT_POSITIONS:, 0] for row in batch["attention_mask"]]
+        return self._known(**batch, logits_to_keep=torch.cat(ends).unique())
 
     def _images(self, text: Inputs) -> Iterator[Probe]:
-        processed = None
-        if self._has_processor():
-            processed = self._attempt("The processor", self._processed_image)
-        if processed:
-            yield Probe("an image through the processor", processed)
-        vision = getattr(self._config, "vision_config", None) or self._config
-        side = getattr(vision, "image_size", None) or 64
-        sides = tuple(side) if isinstance(side, list | tuple) else (side, side)
-        pixels = self._noise(1, getattr(vision, "num_channels", None) or 3, *sides)
-        has_placeholder = any(hasattr(self._config, f"image_token_{n}") for n in ("id", "index"))
-        if not has_placeholder:
-            yield Probe("random pixels", {**text, "pixel_values": pixels})
-        if hasattr(self._model, "get_image_features"):
-            tower = {"pixel_values": pixels}
-            yield Probe("random pixels, in the vision tower only", tower, "get_image_features")
-        if frames := getattr(vision, "num_frames", None):
-            video = pixels[:, None].repeat(1, frames, 1, 1, 1)
-            yield Probe("random frames", {**text, "pixel_values": video})
+        yield from self._processed("an image through the processor", self._processed_image)
+        for inputs in media.images(self._config, self._noise):
+            yield from self._random_medium("a random image", "image", inputs, text)
 
-    def _sounds(self) -> Iterator[Probe]:
-        processed = None
-        if self._has_processor():
-            processed = self._attempt("The processor", self._processed_sound)
-        if processed:
-            yield Probe("a sound through the processor", processed)
-        bins = getattr(self._config, "num_mel_bins", None)
-        if "input_values" in self._accepted:
-            if bins and (frames := getattr(self._config, "max_length", None)):
-                yield Probe("random features", {"input_values": self._noise(1, frames, bins)})
-            yield Probe("random samples", {"input_values": self._noise(1, 4000)})
-            yield Probe("random samples", {"input_values": self._noise(1, 1, 4000)})
-        elif bins:
-            frames = 2 * getattr(self._config, "max_source_positions", 32)
-            yield Probe("random features", {"input_features": self._noise(1, bins, frames)})
-            yield Probe("random features", {"input_features": self._noise(1, frames, bins)})
+    def _sounds(self, text: Inputs) -> Iterator[Probe]:
+        yield from self._processed("a sound through the processor", self._processed_sound)
+        for inputs in media.sounds(self._config, self._noise):
+            yield from self._random_medium("a random sound", "audio", inputs, text)
+
+    def _processed(self, name: str, make: Callable[[], Inputs]) -> Iterator[Probe]:
+        has_processor = any(self._folder.glob("*processor_config.json"))
+        if has_processor and (inputs := self._attempt("The processor", make)):
+            yield Probe(name, inputs)
+
+    def _random_medium(self, name: str, kind: str, inputs: Inputs, text: Inputs) -> Iterator[Probe]:
+        """Offer it to the whole model, unless the text would need placeholders, then to a tower."""
+        has_placeholder = any(hasattr(self._config, f"{kind}_token_{n}") for n in ("id", "index"))
+        if text:
+            inputs = inputs | {"qformer_input_ids": text["input_ids"]}
+        known = self._known(**inputs)
+        if known.keys() & {*_IMAGE, *_AUDIO} and not (has_placeholder and text):
+            yield Probe(name, text | known)
+        method = f"get_{kind}_features"
+        for prefix, holder in (("base_model.", self._model.base_model), ("", self._model)):
+            if hasattr(holder, method):
+                accepted = inspect.signature(getattr(holder, method)).parameters
+                known = {key: value for key, value in inputs.items() if key in accepted}
+                if known.keys() & {*_IMAGE, *_AUDIO}:
+                    yield Probe(f"{name}, in its encoder only", known, prefix + method)
+                    return
 
     def _processed_image(self) -> Inputs:
         from PIL import Image
@@ -164,9 +166,6 @@ class Prober:
             if placeholder in rendered:  # a template for text alone leaves it out
                 text = rendered
         return self._known(**processor(text=[text], return_tensors="pt", **{argument: [medium]}))
-
-    def _has_processor(self) -> bool:
-        return any(self._folder.glob("*processor_config.json"))
 
     def _attempt(self, what: str, make: Callable[[], Any]) -> Any:
         try:

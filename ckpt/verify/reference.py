@@ -80,8 +80,10 @@ class Reference:
         recorded = classes.recorded(adapter_files.config(stage))
         parts = [m for m in self.model.modules() if hasattr(m, "base_model_prefix")]
         if self.model.base_model is self.model and self.model.base_model_prefix:
-            holder = torch.nn.Module()  # for a bare trunk that was trained under a head
-            holder.add_module(self.model.base_model_prefix, self.model)
+            holder = self.model  # for a bare trunk that was trained under a head
+            for name in reversed(self.model.base_model_prefix.split(".")):
+                inner, holder = holder, torch.nn.Module()
+                holder.add_module(name, inner)
             parts.append(holder)
 
         def fit(part: Any) -> tuple[int, bool]:

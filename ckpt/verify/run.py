@@ -81,7 +81,7 @@ def verify(
         torch.random.fork_rng([]),
         reported_as(unavailable, f"--verify could not run {base}"),
     ):
-        _import_bitsandbytes()
+        import_bitsandbytes()
         return _verify(output, base, stages, prompts, overrides or {}, trust_remote_code)
 
 
@@ -132,7 +132,7 @@ def _verify(
     return replace(result, remarks=tuple(remarks))
 
 
-def _import_bitsandbytes() -> None:
+def import_bitsandbytes() -> None:
     """Import it before PEFT does: on some CPUs it asks the Hub for a kernel, and warns without."""
     if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
         return

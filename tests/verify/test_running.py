@@ -165,7 +165,7 @@ def test_bitsandbytes_neither_warns_nor_asks_for_a_kernel(tmp_path, monkeypatch,
     monkeypatch.setitem(sys.modules, "kernels", kernels := types.SimpleNamespace(get_kernel=None))
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # so that the real one comes back
     del sys.modules["bitsandbytes"]
-    run._import_bitsandbytes()
+    run.import_bitsandbytes()
     assert not hasattr(sys.modules["bitsandbytes"], "get_kernel")
     assert (sys.modules["kernels"], caplog.records) == (kernels, [])
 
