@@ -33,11 +33,13 @@ _LEAST_FP32_NOISE, _MOST_FP32_NOISE = 1e-4, 1e-3  # relative to the outputs
 
 def compare_models(
     merged: Loaded,
-    load_base: Callable[[], Loaded],
+    base: Loaded,
+    bare: Loaded,
     stages: Sequence[Stage],
     groups: Sequence[Sequence[Probe]],
 ) -> Verification:
-    trained = _trained(merged, load_base(), stages)
+    """Put the stages on `base`, and compare. `bare` is a second copy, which stays without them."""
+    trained = _trained(merged, base, stages)
     layers = [n for n, each in trained.model.named_modules() if isinstance(each, BaseTunerLayer)]
     with _noting_calls(trained.model, layers) as reached:
         ran, refused = outputs.first_that_run(trained.model, groups)
@@ -61,7 +63,7 @@ def compare_models(
         _error(merged, probe, wanted, tolerance, unreached)
         for (probe, wanted), tolerance in zip(ran, tolerances, strict=True)
     ]
-    effects = _effects(load_base().model, merged.model, ran)
+    effects = _effects(bare.model, merged.model, ran)
     best = max(range(len(ran)), key=lambda n: effects[n] / (tolerances[n] or 1))
 
     has_run_prompts = any(probe.has_prompts for probe, _ in ran)

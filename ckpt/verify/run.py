@@ -119,12 +119,12 @@ def _verify(
         differences.append("adapter_config.json: transformers would apply the adapter once more")
     raise_if_any(differences)
 
+    # The base comes first: what keeps it from loading is no fault of the merge.
+    original, bare = (loading.load(base, base_class, wanted) for _ in range(2))
     with reported_as(failed, "The merged model does not load"):
         merged = loading.load(output, output_class, found)
     prober = Prober(merged.model, output, tokenizers.output, trust)
-    result = compare_models(
-        merged, lambda: loading.load(base, base_class, wanted), stages, prober.groups(prompts)
-    )
+    result = compare_models(merged, original, bare, stages, prober.groups(prompts))
     remarks = [*_repair_remarks(stages), *tokenizers.remarks, *prober.remarks, *result.remarks]
     if tokenizers.output is None and prober.takes_text:
         instead = "and not on the prompts" if prompts else "and not on text"
