@@ -73,7 +73,10 @@ class Verifier:
         source, adapter = loaded.checkpoint, loaded.adapter
         is_usual = source.weights is not None and filenames.is_adapter_file(source.weights.name)
         stage = Stage(
-            source.folder, source.home, side_weights=is_usual and "side-weights" not in self._allow
+            source.folder,
+            source.home,
+            side_weights=is_usual and "side-weights" not in self._allow,
+            stands_for_run=not Path(source.name).is_file(),
         )
         if source.weights and peft_can_read(source.weights):
             return stage

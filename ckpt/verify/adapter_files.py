@@ -26,7 +26,7 @@ def peft_can_read(file: Path) -> bool:
     """Say whether PEFT would take this file, and find the keys and shapes that it writes."""
     path = file.with_name(_CONFIG)
     if (
-        file != _weights_file(file.parent)
+        file != weights_file(file.parent)
         or not path.is_file()
         or jsonfile.has_byte_order_mark(path)
     ):
@@ -56,7 +56,7 @@ def config(stage: Stage) -> Json:
 
 
 def tensors(stage: Stage) -> Tensors:
-    file = _weights_file(loaded_folder(stage))
+    file = weights_file(loaded_folder(stage))
     if file is None:
         raise unavailable(
             f"--verify needs PEFT to load {stage.adapter}, which has no {_WEIGHTS[0]}."
@@ -86,5 +86,5 @@ def plain_name(key: str) -> str:
     return _INSIDE_PEFT.sub("", _WRAPPERS.sub("", key))
 
 
-def _weights_file(folder: Path) -> Path | None:
+def weights_file(folder: Path) -> Path | None:
     return next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)

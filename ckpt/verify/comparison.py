@@ -54,7 +54,8 @@ def compare_models(
             _lost_weights(merged, trained),
         )
     )
-    tensors = len(merged.model.state_dict().keys() - merged.missing)
+    state = merged.model.state_dict(keep_vars=True)
+    tensors = len({id(state[name]) for name in state.keys() - merged.missing})  # a tie counts once
     if not ran:
         raise _nothing_runs(type(merged.model).__name__, tensors, refused)
 

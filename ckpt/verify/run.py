@@ -22,6 +22,7 @@ from ckpt.verify import (
     loading,
     quantized,
     reference,
+    runs,
     sentence_modules,
     settings,
     tokenizer,
@@ -106,6 +107,7 @@ def _verify(
     _fit_head(wanted, name, stages, None if "pad_token_id" in changes else tokenizers.pad_token_id)
 
     differences = [
+        *(difference for stage in stages for difference in runs.differences(stage)),
         *companions.encoding_faults(output),
         *config.differences(found, wanted),
         *tokenizers.differences,

@@ -1,5 +1,6 @@
 """What both models run on, and `merge(verify=True)` with a planner that is broken on purpose."""
 
+import functools
 import json
 import shutil
 import sys
@@ -11,11 +12,12 @@ import torch
 import transformers
 
 import ckpt
+from benchmarks import tiny_classes
 from ckpt.adapters.config import LoraConfig
 from ckpt.engine import arithmetic, executor
-from ckpt.verify import run, weights
+from ckpt.verify import deferred, run, weights
 from fixtures import tiny
-from tests.helpers import refused
+from tests.helpers import needs, refused
 
 
 @pytest.fixture
@@ -210,3 +212,59 @@ def test_a_prompt_on_the_command_line_implies_verify(adapter, out, command, inpu
     ran = " ".join(tiny.tokenizer().batch_decode(inputs[-1][0]))
     assert "Why?" in ran
     assert "How?" in ran
+
+
+def test_a_long_prompt_keeps_only_its_last_logits(merge, monkeypatch):
+    widths, forward = [], transformers.LlamaForCausalLM.forward
+
+    @functools.wraps(forward)
+    def spy(self, **inputs):
+        result = forward(self, **inputs)
+        widths.append((inputs["input_ids"].shape[1], result.logits.shape[1]))
+        return result
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", spy)
+    merge.passes(prompts=["Why? " * 100])
+    assert all(tokens > 500 and logits < 128 for tokens, logits in widths)
+    assert widths
+
+
+def test_reading_in_blocks_changes_no_result(merge, monkeypatch):
+    whole = merge.by_peft(dtype=torch.bfloat16).passes()
+    monkeypatch.setattr(deferred, "_BLOCK_ELEMENTS", 1000)
+    in_blocks = merge.passes()
+    assert in_blocks.error == pytest.approx(whole.error, rel=1e-2)
+    assert in_blocks.adapter_effect == pytest.approx(whole.adapter_effect, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Gemma4ForCausalLM",  # settings that differ by layer
+        "Qwen3VLForConditionalGeneration",  # an image as a list of patches, without a processor
+        "VoxtralForConditionalGeneration",  # a sound, likewise
+    ],
+)
+def test_a_class_of_the_sweep(name, tmp_path, out):
+    needs("transformers>=5.27")
+    tiny_classes.save(name, tmp_path)
+    merged = ckpt.merge(tmp_path / "adapter", base=tmp_path / "base", output=out, verify=True)
+    assert merged.verification.modules_exercised == merged.verification.modules == 16
+
+
+def test_a_lora_that_the_model_bypasses_is_named(unmerged):
+    """Mamba multiplies by the weight of `dt_proj`, and never calls the layer."""
+    needs("transformers>=5.27")
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1}
+    config = transformers.MambaConfig(**sizes, initializer_range=1.0)
+    transformers.MambaForCausalLM(config).save_pretrained(unmerged.base)
+    tiny.save_adapter(unmerged.adapter, unmerged.base, target_modules=["dt_proj"], strength=1)
+    unmerged.by_peft().fails("never called backbone.layers.0.mixer.dt_proj")
+
+
+def test_weights_are_compared_even_if_nothing_runs(merge, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaModel, "forward", lambda *_, **__: 1 / 0)
+    with refused("verify-unavailable", "21 tensors are right.*ZeroDivisionError"):
+        merge.passes()
+    shutil.copyfile(merge.base / "model.safetensors", merge.out / "model.safetensors")
+    merge.fails("from PEFT's merge")

@@ -1,5 +1,6 @@
 """The output's tensors against PEFT's merge."""
 
+import json
 import shutil
 
 import pytest
@@ -137,3 +138,22 @@ def test_matrices_stay_on_disk(kind, tmp_path, monkeypatch):
     torch.testing.assert_close(tiny.outputs(model), tiny.outputs(expected))
     matrices = [each for each in model.parameters() if each.ndim > 1]
     assert all(isinstance(each, deferred.Deferred) for each in matrices)
+
+
+@pytest.mark.parametrize("proof", ["its log", "equal weights"])
+def test_weights_that_the_run_went_past(proof, merge):
+    def log(folder, step, **others):
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, **others}))
+
+    older, newer = merge.adapter / "checkpoint-2", merge.adapter / "checkpoint-4"
+    shutil.copytree(merge.adapter, older)
+    log(merge.adapter if proof == "its log" else older, 2)
+    tiny.save_adapter(newer, merge.base, seed=2)
+    merge.passes()  # that save has not finished
+    log(newer, 4)
+    merge.fails("is from step 2, and the run went on to checkpoint-4")
+    named = merge.adapter / "adapter_model.safetensors"
+    assert ckpt.merge(named, output=merge.out.with_name("named"), verify=True).verification
+    if proof == "equal weights":
+        log(newer, 4, best_model_checkpoint=str(older))
+        merge.passes()
