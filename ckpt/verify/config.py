@@ -36,6 +36,11 @@ def expected(base: Any, stages: Sequence[Stage], overrides: Mapping[str, Any]) -
         saved = settings.read(stage.settings / FILE)
         if saved and saved.get("model_type") in (None, original.get("model_type")):
             _take_changes(result, original, _as_json(_parse(cls, _filled(saved, original))))
+        elif saved and (tower := _tower(original, saved["model_type"])):
+            whole = _filled({tower: saved}, original)
+            _take_changes(result, original, _as_json(_parse(cls, whole)))
+        if problem_type := trainers.swift_arguments(stage.settings).get("problem_type"):
+            result["problem_type"] = problem_type
         text = _text_section(result, base)
         if scaling := trainers.rope_scaling(stage.settings, text.get("max_position_embeddings")):
             _scale_rope(text, scaling)
@@ -85,6 +90,12 @@ def _as_json(config: Any) -> Json:
 
 def _is_section(value: Any) -> bool:
     return isinstance(value, dict) and "model_type" in value
+
+
+def _tower(config: Json, model_type: str) -> str | None:
+    """Find the section that a config of this type, saved by itself, stands for."""
+    sections = (key for key, value in config.items() if _is_section(value))
+    return next((key for key in sections if config[key]["model_type"] == model_type), None)
 
 
 def _filled(saved: Json, base: Json) -> Json:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 
-from ckpt.verify import media, reference
+from ckpt.verify import classes, media, reference
 from ckpt.verify.media import Inputs
 from ckpt.verify.tokenizer import TEXTS
 from ckpt.wording import cause
@@ -58,16 +58,25 @@ class Prober:
                 boxes = torch.zeros(*probe.inputs["input_ids"].shape, 4, dtype=torch.long)
                 probe.inputs.setdefault("bbox", boxes)
             if "decoder_input_ids" in self._accepted and probe.method == "__call__":
-                rows = len(next(iter(probe.inputs.values())))
-                probe.inputs["decoder_input_ids"] = self._ids(rows)
+                probe.inputs["decoder_input_ids"] = self._decoder_ids(probe.inputs)
             if "use_cache" in self._accepted and probe.method == "__call__":
                 probe.inputs["use_cache"] = False
         return groups
+
+    def _decoder_ids(self, inputs: Inputs) -> torch.Tensor:
+        rows = len(next(iter(inputs.values())))
+        # A classifier picks the decoder's states by the positions of the encoder's tokens.
+        if classes.has_task_head(type(self._model).__name__) and "input_ids" in inputs:
+            return self._ids(rows, inputs["input_ids"].shape[1])
+        return self._ids(rows)
 
     def _texts(self, prompts: Sequence[str]) -> list[Probe]:
         ids = self._ids(2)
         mask = torch.ones_like(ids)
         mask[0, -5:] = 0
+        end = getattr(self._config, "eos_token_id", None)
+        if getattr(self._config, "is_encoder_decoder", False) and isinstance(end, int):
+            ids[0, -6] = ids[1, -1] = end % self._vocabulary()  # its classifier scores this token
         pad = getattr(self._config.get_text_config(), "pad_token_id", None)
         if isinstance(pad, int) and 0 <= pad < self._vocabulary():
             ids[0, -5:] = pad
@@ -186,9 +195,9 @@ class Prober:
             return len(table.weight)
         return getattr(self._config.get_text_config(), "vocab_size", None) or 2
 
-    def _ids(self, rows: int) -> torch.Tensor:
+    def _ids(self, rows: int, length: int = _LENGTH) -> torch.Tensor:
         """Draw ordinary tokens: a placeholder for an image would call for one."""
         sections = (vars(self._config), vars(self._config.get_text_config()))
         special = [v for s in sections for k, v in s.items() if "_token_i" in k and type(v) is int]
         tokens = np.setdiff1d(np.arange(self._vocabulary()), special)
-        return torch.from_numpy(self._random.choice(tokens, (rows, _LENGTH)))
+        return torch.from_numpy(self._random.choice(tokens, (rows, length)))

@@ -240,6 +240,7 @@ def test_reading_in_blocks_changes_no_result(merge, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
+        "BartForSequenceClassification",  # it needs an end token
         "Gemma4ForCausalLM",  # settings that differ by layer
         "Qwen3VLForConditionalGeneration",  # an image as a list of patches, without a processor
         "VoxtralForConditionalGeneration",  # a sound, likewise

@@ -69,6 +69,17 @@ def test_an_override_applies_to_both_sides(name, key, value, merge):
     merge.passes(overrides={name: {key: value}})
 
 
+def test_the_config_of_one_tower_saved_alone(unmerged):
+    merge = unmerged
+    tiny.save_base(merge.base, "llava")
+    config = tiny.save_adapter(merge.adapter, merge.base).config
+    config.text_config.rms_norm_eps = 0.5
+    config.text_config.save_pretrained(merge.adapter)
+    merge.by_peft().fails("text_config.rms_norm_eps is 1e-06, and should be 0.5")
+    config.save_pretrained(merge.out)
+    merge.passes()
+
+
 def test_a_later_stage_wins(merge, tmp_path):
     later = tmp_path / "later"
     tiny.save_adapter(later, merge.base, strength=0)
@@ -110,9 +121,9 @@ def test_the_tokenizer_has_to_load(merge):
 def test_the_arguments_of_ms_swift(merge):
     scaling = {"type": "linear", "factor": 4.0}
     arguments = {"swift_version": "4", "rope_scaling": scaling, "new_special_tokens": ["<route>"]}
-    write(merge.adapter, "args.json", arguments)
-    merge.fails("rope")
-    tiny.edit_json(merge.out / "config.json", rope_scaling=LINEAR)
+    write(merge.adapter, "args.json", arguments | {"problem_type": "regression"})
+    merge.fails("problem_type.*rope")
+    tiny.edit_json(merge.out / "config.json", rope_scaling=LINEAR, problem_type="regression")
     merge.fails("<route>")
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<route>"]})
