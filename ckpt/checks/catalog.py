@@ -193,6 +193,10 @@ FAMILIES: dict[str, dict[str, Code]] = {
             RESUMABLE,
             seen_as="index out of range in self",
         ),
+        "setting-conflict": _error(
+            "Two stages were trained with different settings, or one on another kind of model.",
+            ALLOWABLE,
+        ),
         "tie-conflict": _warning(
             "One side of tied weights differs. PEFT's own merge is wrong here."
         ),
@@ -256,6 +260,16 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "data-changed": _error("The data is not what the run was trained on.", ALLOWABLE),
         "history-jump": _warning("The step, the loss or the learning rate jumps in the log."),
         "loss-flat": _warning("The log shows a run that learned nothing."),
+    },
+    "Serving": {
+        "serving-unsupported": _error("With `--for`: vLLM or llama.cpp refuses it, or crashes."),
+        "serving-loses": _error(
+            "It runs there, but a part of it is lost. A warning where that may be harmless, and "
+            "a note where a flag prevents it."
+        ),
+        "serving-unknown": _warning(
+            "The rules do not say whether it works there, or its base is absent."
+        ),
     },
     "Failures of a command": {
         "not-found": _error("There is no such path, repository or adapter."),
