@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,9 @@ from ckpt.verify import settings, trainers
 from ckpt.verify.interface import Stage
 
 FILE = "config.json"
+_LOAD_OPTION = re.compile(
+    r"quantization_config|configuration_files|_?(attn|experts)_implementation(_internal)?"
+)
 # The tensors settle these, and they are compared themselves.
 _SHOWN_BY_TENSORS = ("vocab_size", "tie_word_embeddings")
 
@@ -83,11 +87,17 @@ def differences(found: Any, wanted: Any) -> Iterator[str]:
 def _parse(cls: Any, raw: Json) -> Any:
     # Through a file, because only that path decodes what transformers writes for infinity.
     with tempfile.TemporaryDirectory() as scratch:
-        kept = {key: value for key, value in raw.items() if key != "quantization_config"}
-        for key in ("attn_implementation", "_attn_implementation", "configuration_files"):
-            kept.pop(key, None)
-        Path(scratch, FILE).write_text(json.dumps(kept), encoding="utf-8")
+        Path(scratch, FILE).write_text(json.dumps(_without_load_options(raw)), encoding="utf-8")
         return cls.from_pretrained(scratch)
+
+
+def _without_load_options(section: Json) -> Json:
+    """Drop what picks a kernel, at any depth: its value may name code on the Hub."""
+    return {
+        key: _without_load_options(value) if isinstance(value, dict) else value
+        for key, value in section.items()
+        if not _LOAD_OPTION.fullmatch(key)
+    }
 
 
 def _as_json(config: Any) -> Json:

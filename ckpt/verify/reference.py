@@ -59,6 +59,7 @@ class Reference:
         folder = str(adapter_files.loaded_folder(stage))
         config = peft.PeftConfig.from_pretrained(folder)
         config.inference_mode = True
+        config.megatron_config = None  # or PEFT imports the module that the config names
         if isinstance(getattr(config, "init_lora_weights", None), str):
             config.init_lora_weights = True  # or PiSSA and its like change the base once more
         # A task makes PEFT demand a saved head, which transformers' own `add_adapter` never trains.

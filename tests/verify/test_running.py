@@ -269,3 +269,13 @@ def test_weights_are_compared_even_if_nothing_runs(merge, monkeypatch):
         merge.passes()
     shutil.copyfile(merge.base / "model.safetensors", merge.out / "model.safetensors")
     merge.fails("from PEFT's merge")
+
+
+def test_no_config_picks_code_to_run(merge, tmp_path, monkeypatch):
+    (tmp_path / "named_by_a_config.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    megatron = {"megatron_config": {"num_layers": 1}, "megatron_core": "named_by_a_config"}
+    tiny.edit_json(merge.adapter / "adapter_config.json", **megatron)
+    for folder in (merge.base, merge.out):
+        tiny.edit_json(folder / "config.json", attn_implementation="no_such_kernel")
+    assert merge.passes().modules_exercised == 4
