@@ -59,10 +59,10 @@ def compare_models(
     if not ran:
         raise _nothing_runs(type(merged.model).__name__, tensors, refused)
 
-    tolerances = _tolerances(trained, dtype_of, ran)
+    tolerances, drifts = _tolerances(trained, dtype_of, ran)
     errors = [
-        _error(merged, probe, wanted, tolerance, unreached)
-        for (probe, wanted), tolerance in zip(ran, tolerances, strict=True)
+        _error(merged, probe, wanted, tolerance, _explanation(drift, tolerance, unreached))
+        for (probe, wanted), tolerance, drift in zip(ran, tolerances, drifts, strict=True)
     ]
     effects = _effects(bare.model, merged.model, ran)
     best = max(range(len(ran)), key=lambda n: effects[n] / (tolerances[n] or 1))
@@ -143,46 +143,56 @@ def _nothing_runs(name: str, tensors: int, refused: Sequence[tuple[Probe, str]])
 
 def _tolerances(
     trained: Reference, dtype_of: Callable[[str], torch.dtype], ran: Sequence[tuple[Probe, Outputs]]
-) -> list[float]:
+) -> tuple[list[float], list[float]]:
     """Measure what rounding does to PEFT's own merge, so that the tolerance owes nothing to ours.
 
-    This leaves `trained` rounded.
+    Also give how far that merge is from the unmerged model. This leaves `trained` rounded.
     """
     model = trained.model
     exact = rounded = [outputs.run(model, probe) for probe, _ in ran]
     if any(dtype_of(name).itemsize < 4 for name, _ in model.named_parameters()):
         trained.round(dtype_of)
         rounded = [outputs.run(model, probe) for probe, _ in ran]
-    tolerances = []
+    tolerances, drifts = [], []
     for (probe, wanted), before, after in zip(ran, exact, rounded, strict=True):
         size = outputs.magnitude(wanted)
         # Merging changes the order of fp32 sums, and some models magnify that.
-        reordering = min(_MOST_FP32_NOISE * size, outputs.distance(before, wanted))
+        drifts.append(outputs.distance(before, wanted))
+        reordering = min(_MOST_FP32_NOISE * size, drifts[-1])
         noise = outputs.distance(after, before) + reordering
         tolerances.append(_NOISE_MARGIN * noise + _LEAST_FP32_NOISE * size)
         if not math.isfinite(tolerances[-1]):
             raise unavailable(f"Base + adapter under PEFT gives no finite output on {probe.name}.")
-    return tolerances
+    return tolerances, drifts
+
+
+def _explanation(drift: float, tolerance: float, unreached: Sequence[str]) -> str:
+    """Say so if the model is to blame, because PEFT's own merge changes its outputs too."""
+    if drift <= tolerance:
+        return ""
+    explanation = (
+        f" PEFT's own merge is {drift:.3g} from them, so merging itself changes this model."
+    )
+    if unreached:
+        explanation += (
+            f" It never called {wording.some(unreached)}. If it reads such a layer's weight "
+            "directly, the LoRA there has no effect until it is merged."
+        )
+    return explanation
 
 
 def _error(
-    merged: Loaded, probe: Probe, wanted: Outputs, tolerance: float, unreached: Sequence[str]
+    merged: Loaded, probe: Probe, wanted: Outputs, tolerance: float, explanation: str
 ) -> float:
     """Measure the merged model's error on a probe, and raise unless it is within the tolerance."""
     with reported_as(failed, f"Base + adapter runs on {probe.name}, and the merged model does not"):
         error = outputs.distance(outputs.run(merged.model, probe), wanted)
     if error <= tolerance:
         return error
-    message = (
+    raise failed(
         f"On {probe.name}, the merged model's outputs are {error:.3g} from those of base + "
-        f"adapter under PEFT, and rounding explains only {tolerance:.3g}."
+        f"adapter under PEFT, and rounding explains only {tolerance:.3g}.{explanation}"
     )
-    if unreached:
-        message += (
-            f" The model never called {wording.some(unreached)}. If it reads such a layer's weight "
-            "directly, the LoRA there has no effect until it is merged."
-        )
-    raise failed(message)
 
 
 def _effects(bare: Any, merged: Any, ran: Sequence[tuple[Probe, Outputs]]) -> list[float]:

@@ -260,7 +260,7 @@ def test_a_lora_that_the_model_bypasses_is_named(unmerged):
     config = transformers.MambaConfig(**sizes, initializer_range=1.0)
     transformers.MambaForCausalLM(config).save_pretrained(unmerged.base)
     tiny.save_adapter(unmerged.adapter, unmerged.base, target_modules=["dt_proj"], strength=1)
-    unmerged.by_peft().fails("never called backbone.layers.0.mixer.dt_proj")
+    unmerged.by_peft().fails("PEFT's own merge is .*never called backbone.layers.0.mixer.dt_proj")
 
 
 def test_weights_are_compared_even_if_nothing_runs(merge, monkeypatch):
