@@ -36,7 +36,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.estimate
 	$(BIN)/python -m benchmarks.long_loss
 	$(BIN)/python -m benchmarks.many_tensors
-	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.sweep --one-per-type
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
