@@ -54,6 +54,8 @@ class Prober:
         if any(name in self._accepted for name in _AUDIO):
             groups.append(list(self._sounds(text)))
         for probe in (probe for group in groups for probe in group):
+            if type(self._model).__name__.endswith("MultipleChoice"):  # the rows are the choices
+                probe.inputs.update({name: value[None] for name, value in probe.inputs.items()})
             if "bbox" in self._accepted and "input_ids" in probe.inputs:  # a document's layout
                 boxes = torch.zeros(*probe.inputs["input_ids"].shape, 4, dtype=torch.long)
                 probe.inputs.setdefault("bbox", boxes)
