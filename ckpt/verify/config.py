@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,9 @@ from ckpt.verify import settings, trainers
 from ckpt.verify.interface import Stage
 
 FILE = "config.json"
+_LOAD_OPTION = re.compile(
+    r"quantization_config|configuration_files|_?(attn|experts)_implementation(_internal)?"
+)
 # The tensors settle these, and they are compared themselves.
 _SHOWN_BY_TENSORS = ("vocab_size", "tie_word_embeddings")
 
@@ -36,6 +40,11 @@ def expected(base: Any, stages: Sequence[Stage], overrides: Mapping[str, Any]) -
         saved = settings.read(stage.settings / FILE)
         if saved and saved.get("model_type") in (None, original.get("model_type")):
             _take_changes(result, original, _as_json(_parse(cls, _filled(saved, original))))
+        elif saved and (tower := _tower(original, saved["model_type"])):
+            whole = _filled({tower: saved}, original)
+            _take_changes(result, original, _as_json(_parse(cls, whole)))
+        if problem_type := trainers.swift_arguments(stage.settings).get("problem_type"):
+            result["problem_type"] = problem_type
         text = _text_section(result, base)
         if scaling := trainers.rope_scaling(stage.settings, text.get("max_position_embeddings")):
             _scale_rope(text, scaling)
@@ -78,11 +87,17 @@ def differences(found: Any, wanted: Any) -> Iterator[str]:
 def _parse(cls: Any, raw: Json) -> Any:
     # Through a file, because only that path decodes what transformers writes for infinity.
     with tempfile.TemporaryDirectory() as scratch:
-        kept = {key: value for key, value in raw.items() if key != "quantization_config"}
-        for key in ("attn_implementation", "_attn_implementation", "configuration_files"):
-            kept.pop(key, None)
-        Path(scratch, FILE).write_text(json.dumps(kept), encoding="utf-8")
+        Path(scratch, FILE).write_text(json.dumps(_without_load_options(raw)), encoding="utf-8")
         return cls.from_pretrained(scratch)
+
+
+def _without_load_options(section: Json) -> Json:
+    """Drop what picks a kernel, at any depth: its value may name code on the Hub."""
+    return {
+        key: _without_load_options(value) if isinstance(value, dict) else value
+        for key, value in section.items()
+        if not _LOAD_OPTION.fullmatch(key)
+    }
 
 
 def _as_json(config: Any) -> Json:
@@ -91,6 +106,12 @@ def _as_json(config: Any) -> Json:
 
 def _is_section(value: Any) -> bool:
     return isinstance(value, dict) and "model_type" in value
+
+
+def _tower(config: Json, model_type: str) -> str | None:
+    """Find the section that a config of this type, saved by itself, stands for."""
+    sections = (key for key, value in config.items() if _is_section(value))
+    return next((key for key in sections if config[key]["model_type"] == model_type), None)
 
 
 def _filled(saved: Json, base: Json) -> Json:
@@ -118,7 +139,7 @@ def _take_changes(result: Json, base: Json, saved: Json) -> None:
 
 def _text_section(raw: Json, config: Any) -> Json:
     text = config.get_text_config()
-    names = [key for key in raw if getattr(config, key, None) is text]
+    names = [key for key in raw if vars(config).get(key) is text]
     return raw[names[0]] if names else raw
 
 
