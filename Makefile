@@ -2,14 +2,23 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 READY := .venv/.installed
+SIMULATED := $(BIN)/python -m fixtures.simulated_gpu $(BIN)/python
 
-.PHONY: demo test test-elastic test-oldest fuzz lint bench
+.PHONY: demo test test-cpu test-simulated-gpu test-gpu test-elastic test-oldest fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python -m fixtures.demo
 
-test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
+test: test-cpu test-simulated-gpu
+
+test-cpu: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not gpu"
+
+test-simulated-gpu: $(READY)
+	$(SIMULATED) -m pytest -q -n 2 -m gpu -rs
+
+test-gpu: $(READY)
+	@$(BIN)/python -m benchmarks.gpu_report
 
 test-elastic: $(READY)
 	CKPT_WHOLE_MATRIX=1 $(BIN)/python -m pytest -q tests/trainer/test_elastic.py
@@ -33,7 +42,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.kills
-	$(BIN)/python -m benchmarks.estimate
+	$(SIMULATED) -m benchmarks.estimate --parts gpu
+	$(BIN)/python -m benchmarks.estimate --parts speed reported accuracy
 	$(BIN)/python -m benchmarks.long_loss
 	$(BIN)/python -m benchmarks.many_tensors
 	$(BIN)/python -m benchmarks.sweep --one-per-type

@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -10,7 +12,8 @@ import transformers
 
 import ckpt_trainer
 from benchmarks import harness
-from fixtures import memory, processes, reports, tiny, training
+from ckpt import CkptError
+from fixtures import gpu_runs, memory, processes, reports, simulated_gpu, tiny, training
 
 _SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 8, "vocab_size": 16000}
 _LONG = {"max_position_embeddings": 2048}
@@ -30,6 +33,20 @@ VARIANTS = [
     {"max_length": 1024, "gradient_checkpointing": True, **_LORA},
 ]
 IN_16_BITS = [{"max_length": 128, "bf16": True}, {"max_length": 256, "bf16": True, **_LORA}]
+_SHORT, _LONGER = {"max_length": 8}, {"max_length": 128}
+GPU_VARIANTS = {
+    "All, fp32, short": _SHORT,
+    "All, bf16, short": {**_SHORT, "bf16": True},
+    "All, fp16, long, 2 passes": {**_LONGER, "fp16": True, "gradient_accumulation_steps": 2},
+    "LoRA, fp32, long": {**_LONGER, "lora": {}},
+    "LoRA, bf16, short": {**_SHORT, "lora": {}, "bf16": True},
+    "LoRA, fp16, long, checkpointing": {
+        **_LONGER,
+        "lora": {},
+        "fp16": True,
+        "gradient_checkpointing": True,
+    },
+}
 LLAMA_70B = {
     "hidden_size": 8192,
     "intermediate_size": 28672,
@@ -79,41 +96,45 @@ def accuracy(folder: Path) -> None:
         )
 
 
-def sharded(folder: Path) -> None:
-    """What is added by rule, against DeepSpeed on two ranks."""
-    data = training.write_jsonl(folder / "data.jsonl", [{"text": "abc " * 600}] * 16)
-    model = tiny.save_base(
-        folder / "wide",
-        hidden_size=512,
-        intermediate_size=1408,
-        num_hidden_layers=8,
-        vocab_size=16000,
-    )
-    print("\n| ZeRO stage | Trains | Estimate, MB | Measured | Error |\n|---|---|---|---|---|")
-    for stage, lora in itertools.product(range(4), (None, {})):
-        config = {"model_name_or_path": model, "train_file": data, "max_steps": 2, "lora": lora}
-        config |= {
-            "output_dir": folder / f"run-{stage}-{lora}",
-            "use_cpu": True,
-            "zero_stage": stage,
-        }
-        config |= {"max_length": 256, "per_device_train_batch_size": 2}
-        estimate = ckpt_trainer.estimate(config, gpus="2x80GB").gpu_bytes
-        measured = max(processes.on_ranks(2, memory.peak_of_a_step, config))
-        print(
-            f"| {stage or 'DDP'} | {'all' if lora is None else 'LoRA'} | {estimate / 1e6:,.0f} | "
-            f"{measured / 1e6:,.0f} | {estimate / measured - 1:+.1%} |",
-            flush=True,
-        )
+def on_gpus(folder: Path) -> None:
+    """Whole runs under each strategy. On the simulator, each is capped at its estimate + 3%."""
+    is_simulated = simulated_gpu.LIBRARY in os.environ
+    # On real hardware, cuBLAS's workspaces would outweigh a small model.
+    sizes = {"width": 96, "layers": 2} if is_simulated else {"width": 1024, "layers": 8}
+    shared = gpu_runs.measurable(folder / "gpu", **sizes)
+    print(f"\n| Strategy | {' | '.join(GPU_VARIANTS)} |")
+    print("|---" * (len(GPU_VARIANTS) + 1) + "|")
+    for name, (ranks, settings) in gpu_runs.STRATEGIES.items():
+        if ranks > torch.cuda.device_count() or (settings and not find_spec("deepspeed")):
+            continue
+        cells = []
+        for changes in GPU_VARIANTS.values():
+            config = {**shared, **settings, **changes, "output_dir": folder / "run"}
+            estimate = ckpt_trainer.estimate(config, gpus=f"{ranks}x80GB").gpu_bytes
+            try:
+                done = processes.on_gpus(
+                    ranks, gpu_runs.train, config, SIM_BYTES=int(1.03 * estimate)
+                )
+                peak = max(each["peak"] for each in done)
+                cells.append(f"{peak / 1e6:,.1f} MB, {estimate / peak - 1:+.1%}")
+            except CkptError as error:
+                cells.append(error.code)
+            shutil.rmtree(folder / "run", ignore_errors=True)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def reported(folder: Path) -> None:
-    print("\n| Model | GPUs | Settings | Ran | Verdict | GiB a GPU | Host |\n" + "|---" * 7 + "|")
+    print(
+        "\n| Model | GPUs | Settings | Ran | Verdict | GiB a GPU | Host | Assuming |\n"
+        + "|---" * 8
+        + "|"
+    )
     models = {name: reports.save_config(folder / name, name) for name in reports.CONFIGS}
     for name, gpus, settings, ran in reports.OUTCOMES:
         found = ckpt_trainer.estimate(models[name], *settings.split(), gpus=gpus)
         sizes = f"{found.gpu_bytes / 2**30:.1f} | {found.host_bytes / 2**30:.0f}"
-        print(f"| {name} | {gpus} | {settings} | {ran} | {found.verdict} | {sizes} |")
+        verdict = f"{found.verdict} | {sizes} | {' '.join(found.assumptions)}"
+        print(f"| {name} | {gpus} | {settings} | {ran} | {verdict} |")
 
 
 def speed(folder: Path) -> None:
@@ -129,7 +150,7 @@ def speed(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"speed": speed, "reported": reported, "accuracy": accuracy, "sharded": sharded}
+    parts = {"speed": speed, "reported": reported, "accuracy": accuracy, "gpu": on_gpus}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     options = parser.parse_args()

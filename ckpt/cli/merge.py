@@ -61,7 +61,10 @@ def merge(adapters: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """
 
     def job() -> MergeResult:
-        with progress_bar("merging") as progress:
+        verifies = settings["verify"] or settings["prompts"]
+        with progress_bar(
+            "merging", "verifying, which can take minutes" if verifies else ""
+        ) as progress:
             return ckpt.merge(*adapters, progress=progress, **settings)
 
     options.finish(job, _render, as_json)

@@ -90,8 +90,11 @@ def print_json(result: Any) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback for bytes done and in all. None unless a person is watching."""
+def progress_bar(label: str, then: str = "") -> Iterator[Callable[[int, int], None] | None]:
+    """A callback for bytes done and in all. None unless a person is watching.
+
+    `then` names what goes on once all bytes are done.
+    """
     if not sys.stderr.isatty():
         yield None
         return
@@ -99,17 +102,18 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     from rich.console import Console
 
     columns = (
-        label,
+        progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
     bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
-    task = bar.add_task("", total=None)
+    task = bar.add_task(label, total=None)
 
     def update(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
+        description = then if then and done >= total else label
+        bar.update(task, completed=done, total=total, description=description)
         bar.start()  # not before, so that a download can show its own bar
 
     try:

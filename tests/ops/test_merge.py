@@ -205,7 +205,7 @@ def test_the_callers_torch_settings_are_left_as_they_were(adapter, out):
 @pytest.mark.gpu
 def test_a_gpu_holds_blocks_and_never_the_model(tmp_path, out):
     base = tiny.save_base(
-        tmp_path / "base", hidden_size=2048, intermediate_size=16384, num_hidden_layers=4
+        tmp_path / "base", hidden_size=1024, intermediate_size=16384, num_hidden_layers=3
     )
     tiny.save_adapter(tmp_path / "adapter", base, target_modules="all-linear")
     torch.cuda.reset_peak_memory_stats()

@@ -106,3 +106,27 @@ def test_a_hub_id_downloads_only_its_config(tmp_path, download):
     printed = subprocess.check_output(command, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)})
     assert json.loads(printed)["parameters"] == 134_515_008
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 100_000
+
+
+@pytest.mark.parametrize(("name", "gpus", "settings", "ran"), reports.OUTCOMES)
+def test_no_reported_failure_simply_fits(name, gpus, settings, ran, tmp_path, command):
+    model = reports.save_config(tmp_path / name, name)
+    found = ckpt_trainer.estimate(model, *settings.split(), gpus=gpus)
+    if ran:
+        assert found.verdict != "does-not-fit"
+    elif found.verdict == "fits":
+        cause = {"chatglm-6b": "in fp32", "glm-4-9b": "eager", "glm-4v-9b": "vision tower"}[name]
+        printed = command("estimate", model, *settings.split(), "--gpus", gpus).stdout
+        assert cause in " ".join(printed.partition("assuming")[2].split())
+
+
+def test_a_verdict_that_hangs_on_nothing_has_no_assumptions(base):
+    assert not ckpt_trainer.estimate(base, "max_length=64", gpus="24GB").assumptions
+
+
+def test_the_start_up_of_an_offloaded_7b_does_not_fit_one_24_gb_card(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    small = ["bf16=true", "gradient_checkpointing=true", "per_device_train_batch_size=1"]
+    offloaded = [*small, "zero_stage=2", "offload=optimizer", "max_length=128"]
+    assert ckpt_trainer.estimate(tmp_path, *offloaded, gpus="24GB").verdict == "does-not-fit"
+    assert ckpt_trainer.estimate(tmp_path, *offloaded, gpus="4x24GB").verdict == "fits"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,8 +17,11 @@ import yaml
 import ckpt
 import ckpt_trainer
 from ckpt.formats.ranks.training_state import KINDS, SavedState
-from fixtures import tiny
+from ckpt_trainer.distributed import launch
+from fixtures import overlap, tiny
+from fixtures.processes import on_ranks
 from fixtures.training import everything_in, losses
+from tests.helpers import refused
 
 NO_DROPOUT = {"lora": {"r": 3, "target_modules": ["q_proj", "v_proj"]}}
 
@@ -149,3 +153,34 @@ def test_a_resume_needs_no_more_gpu_memory_than_the_run(train):
         )
         peaks.append((torch.cuda.max_memory_allocated() - held, result.output_dir))
     assert peaks[1][0] <= peaks[0][0]
+
+
+def test_gradients_are_summed_while_the_backward_pass_runs(settings, tmp_path):
+    config = settings | {"lora": None, "max_steps": 3}
+    overlapped = on_ranks(3, overlap.train, config, True)
+    afterwards = on_ranks(3, overlap.train, config | {"output_dir": tmp_path / "after"}, False)
+    assert overlapped[0].sums_during_backward > 3 * 2 and afterwards[0].sums_during_backward == 0
+    assert everything_in(overlapped[0].checkpoint) == everything_in(afterwards[0].checkpoint)
+
+
+def test_a_pass_that_fails_after_sums_have_started_gives_the_same_step(settings, tmp_path):
+    config = settings | {"lora": None, "max_steps": 2, "adam_epsilon": 1e-4}
+    whole = on_ranks(2, overlap.train, config, True)[0]
+    split = on_ranks(2, overlap.train, config | {"output_dir": tmp_path / "split"}, True, 1)[1]
+    assert split.failures
+    weights = (tiny.read_tensors(Path(each.checkpoint)) for each in (whole, split))
+    torch.testing.assert_close(*weights)
+
+
+def test_a_rank_that_hangs_stops_the_run(settings):
+    with refused("rank-failed", "hangs") as caught:
+        on_ranks(2, overlap.train_with_a_hang, settings | {"ddp_timeout": 5})
+    assert "ddp_timeout" in caught.value.fix
+
+
+def test_each_rank_gets_its_share_of_a_large_machine(monkeypatch, tmp_path):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("ckpt.engine.devices.usable_cores", lambda: 96)
+    with mock.patch("subprocess.Popen") as started:
+        launch._start_worker(0, 8, tmp_path)[0].close()
+    assert started.call_args.kwargs["env"]["OMP_NUM_THREADS"] == "12"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.nn import functional
 
 from ckpt_trainer.memory.timeline import GATHERED, Allocation, Timeline
 
@@ -66,31 +69,21 @@ class _Keeping(torch.autograd.Function):
         return gradient, None
 
 
-class _GpuKernels(TorchFunctionMode):
-    """Allocates as a GPU does: attention is fused even with dropout, whose mask is one byte."""
+@contextlib.contextmanager
+def allocating_as_on_a_gpu() -> Iterator[None]:
+    """Make attention fused even with dropout, and give dropout a mask of one byte.
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    The functions themselves are replaced, since a recomputation escapes torch's function modes.
+    """
+    attend, drop = functional.scaled_dot_product_attention, functional.dropout
+
+    def attention(*args: Any, dropout_p: float = 0.0, **options: Any) -> torch.Tensor:
+        return attend(*args, **options)
+
+    def dropout(
+        x: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.nn.functional.scaled_dot_product_attention and "dropout_p" in kwargs:
-            kwargs = {**kwargs, "dropout_p": 0.0}
-        if func is torch.nn.functional.dropout and kwargs["training"] and kwargs["p"]:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        return func(*args, **kwargs)
+        return torch.native_dropout(x, p, True)[0] if training and p else drop(x, p, False)
 
-
-def allocate_as_on_a_gpu(built: Any) -> None:
-    """Run each layer under `_GpuKernels`. A recomputation does not inherit its caller's modes."""
-
-    def entering(forward: Any) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with _GpuKernels():
-                return forward(*args, **kwargs)
-
-        return call
-
-    for module in built.modules():
-        if isinstance(module, torch.nn.ModuleList):
-            for layer in module:
-                layer.forward = entering(layer.forward)
+    with mock.patch.multiple(functional, scaled_dot_product_attention=attention, dropout=dropout):
+        yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 from dataclasses import replace
@@ -130,12 +131,11 @@ def _trace(built: Any, set_up: SetUp, length: int) -> list[Peak]:
     for weight in weights:
         if weight.requires_grad:
             weight.register_post_accumulate_grad_hook(on_gradient)
-    if not config.use_cpu:
-        device_hooks.allocate_as_on_a_gpu(built)
+    kernels = contextlib.nullcontext() if config.use_cpu else device_hooks.allocating_as_on_a_gpu()
     # Those who train in fp16 mostly have a GPU without the flash kernel.
     repeating = attention.repeating_keys(not config.use_cpu and not config.bf16)
     cuts = []
-    with libraries.quiet(), recorder, repeating:
+    with libraries.quiet(), recorder, kernels, repeating:
         with strategy.autocast(config, _CPU):
             loss = Loss(built, built, dtype, _CPU)
         if config.stage == 3:
