@@ -52,7 +52,9 @@ class TrainConfig:
     after: tuple[str, ...] = _setting((), "Earlier stages, which are merged into the model first.")
     continue_from: str | None = _setting(None, "An adapter to train further, in place of `lora`.")
     model_kwargs: dict[str, Any] = _setting(
-        {}, "Passed to `from_pretrained`. `use_kernels` is off unless it is set here."
+        {},
+        "Passed to `from_pretrained`. `revision` picks the model's on the Hub, and `use_kernels` "
+        "is off unless it is set here.",
     )
     attn_implementation: str | None = _setting(
         None, "Such as `sdpa`, `eager` or `flash_attention_2`."
