@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,10 @@ class TrainerSettings:
         """Map each of the trainer's keys to the key and value that it set in the config."""
         try:
             return (_swift_changes if self.is_swift else _llama_factory_changes)(self, config)
-        except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
             raise CkptError(
                 "file-corrupt",
-                f"{self.file} asks for a RoPE scaling that cannot be worked out "
+                f"{self.file} asks for a length or a RoPE scaling that cannot be worked out "
                 f"({wording.cause(error)}).",
                 "Copy the file again from the run.",
             ) from None
@@ -79,8 +80,9 @@ def _llama_factory(file: Path) -> TrainerSettings:
 
 
 def _swift_changes(saved: TrainerSettings, config: Json) -> dict[str, tuple[str, Any]]:
-    section, changes = modelconfig.text_sections(config)[-1], {}
-    length = saved.recorded.get("max_model_len")
+    section = modelconfig.text_sections(config)[-1]
+    changes: dict[str, tuple[str, Any]] = {}
+    length = int(saved.recorded.get("max_model_len", 0))
     if scaling := saved.recorded.get("rope_scaling"):
         if isinstance(scaling, str):  # older versions keep it as it was typed
             scaling = json.loads(scaling) if scaling.lstrip()[0] == "{" else {"type": scaling}
@@ -88,11 +90,12 @@ def _swift_changes(saved: TrainerSettings, config: Json) -> dict[str, tuple[str,
             trained = _trained_length(section)
             scaling = {**scaling, "factor": float(math.ceil(length / trained))}
             scaling[f"original_{LENGTH}"] = trained
-        changes["rope_scaling"] = (rope.KEY, rope.scaled(section, scaling))
-    others = {"max_model_len": LENGTH, "problem_type": "problem_type"}
-    return changes | {
-        k: (ours, saved.recorded[k]) for k, ours in others.items() if k in saved.recorded
-    }
+        changes["rope_scaling"] = (rope.KEY, rope.scaled(section, _checked(scaling)))
+    if length:
+        changes["max_model_len"] = (LENGTH, length)
+    if problem := saved.recorded.get("problem_type"):
+        changes["problem_type"] = ("problem_type", problem)
+    return changes
 
 
 def _llama_factory_changes(saved: TrainerSettings, config: Json) -> dict[str, tuple[str, Any]]:
@@ -109,9 +112,18 @@ def _llama_factory_changes(saved: TrainerSettings, config: Json) -> dict[str, tu
     if kind == "llama3":
         scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     return {
-        "rope_scaling": (rope.KEY, rope.scaled(config, scaling)),
+        "rope_scaling": (rope.KEY, rope.scaled(config, _checked(scaling))),
         "cutoff_len": (LENGTH, trained * factor),
     }
+
+
+def _checked(scaling: Json) -> Json:
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    if not re.fullmatch("[a-z0-9_]+", kind):
+        raise ValueError(f"{kind!r} is no kind of scaling")
+    if "factor" in scaling and not 0 < float(scaling["factor"]) < math.inf:
+        raise ValueError(f"its factor is {scaling['factor']}")
+    return {**scaling, "factor": float(scaling["factor"])} if "factor" in scaling else scaling
 
 
 def _trained_length(section: Json) -> int:

@@ -281,3 +281,29 @@ def test_a_set_that_cannot_be_meant(setting, status, says, adapter, out, command
     result = command("merge", adapter, "-o", out, "--set", setting, status=status)
     assert says in " ".join(result.stderr.split())
     assert not out.exists()
+
+
+def test_a_key_of_the_bases_processor_does_not_overrule_the_trained_size(adapter, base, out):
+    named = {"image_processor_type": "Qwen2VLImageProcessor"}
+    size = {"shortest_edge": 3136, "longest_edge": 50176}
+    (base / "preprocessor_config.json").write_text(json.dumps({**named, "max_pixels": 12845056}))
+    saved = {"image_processor": {**named, "size": size}}
+    (adapter / "processor_config.json").write_text(json.dumps(saved))
+    ckpt.merge(adapter, output=out)
+    assert tiny.read_json(out / "preprocessor_config.json") == {**named, "size": size}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"rope_scaling": {"type": "linear", "factor": None}},
+        {"rope_scaling": {"type": "linear", "factor": float("nan")}},
+        {"rope_scaling": "Linear.", "max_model_len": 4096},
+        {"max_model_len": "long"},
+    ],
+    ids=str,
+)
+def test_arguments_that_give_no_config(arguments, adapter, out):
+    swift_arguments(adapter, **arguments)
+    with refused("file-corrupt", "args.json"):
+        ckpt.merge(adapter, output=out)

@@ -57,15 +57,22 @@ def _take_part(output: OutputFolder, folder: Path, saved_in: str, part: str, sav
     changes = _changes(output, folder, saved_in, "" if part == file else f"{part}.", saved, current)
     if not changes:
         return
+    # A library's own save names the class and is whole. A key of the base's that it lacks, such
+    # as max_pixels, could overrule one that it has.
+    is_whole = not current or any(key.endswith("_type") for key in saved)
+    updates = {each.key.rpartition(".")[2]: each.after for each in changes}
     # Every place that holds them changes, so that old and new loaders agree.
-    updates = {each.key.rpartition(".")[2]: each.after for each in changes} if current else saved
     if sections:
-        combined[sections[0]] = current | updates
+        combined[sections[0]] = saved if is_whole else current | updates
         output.write_or_copy(PROCESSOR, combined, folder)
     if file in output.files or not sections:
-        merged = output.read(file) | updates
-        is_whole = saved_in == file and all(saved.get(key) is not None for key in merged)
-        output.write_or_copy(file, saved if is_whole else merged, folder)
+        before = output.read(file)
+        kept = {
+            key: value for key, value in before.items() if settings.noise_reason(PROCESSOR, key)
+        }
+        is_copied = saved_in == file and (is_whole or before.keys() <= saved.keys())
+        value = saved if is_copied else kept | saved if is_whole else before | updates
+        output.write_or_copy(file, value, folder)
     output.report(folder / saved_in, changes)
 
 
