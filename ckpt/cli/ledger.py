@@ -18,4 +18,5 @@ def render(screen: Screen, entries: Sequence[LedgerEntry]) -> None:
             if e.input == folder
         )
         screen.line()
-        screen.table((f"in {folder}", "state", "why"), rows, "<<<")
+        screen.line((folder, "bold"))
+        screen.table(("file or setting", "state", "why"), rows, "<<<")
