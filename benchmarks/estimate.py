@@ -1,6 +1,7 @@
 """`ckpt estimate` beside the measured peak of real runs: python -m benchmarks.estimate"""
 
 import argparse
+import functools
 import itertools
 import os
 import shutil
@@ -96,7 +97,7 @@ def accuracy(folder: Path) -> None:
         )
 
 
-def on_gpus(folder: Path) -> None:
+def on_gpus(folder: Path, only: str = "") -> None:
     """Whole runs under each strategy. On the simulator, each is capped at its estimate + 3%."""
     is_simulated = simulated_gpu.LIBRARY in os.environ
     # On real hardware, cuBLAS's workspaces would outweigh a small model.
@@ -105,6 +106,8 @@ def on_gpus(folder: Path) -> None:
     print(f"\n| Strategy | {' | '.join(GPU_VARIANTS)} |")
     print("|---" * (len(GPU_VARIANTS) + 1) + "|")
     for name, (ranks, settings) in gpu_runs.STRATEGIES.items():
+        if only not in name:
+            continue
         if ranks > torch.cuda.device_count() or (settings and not find_spec("deepspeed")):
             continue
         cells = []
@@ -153,7 +156,9 @@ def main() -> None:
     parts = {"speed": speed, "reported": reported, "accuracy": accuracy, "gpu": on_gpus}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
+    parser.add_argument("-k", default="", help="only the GPU strategies whose name holds this")
     options = parser.parse_args()
+    parts["gpu"] = functools.partial(on_gpus, only=options.k)
     transformers.logging.disable_progress_bar()
     print(harness.prepare())
     with harness.scratch(None) as folder:

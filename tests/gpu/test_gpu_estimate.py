@@ -17,7 +17,7 @@ SHORT, LONG = {"max_length": 8}, {"max_length": 128}  # the weights decide, or t
         ("DDP", {**SHORT, "bf16": True}),
         ("ZeRO-1", {**SHORT, "fp16": True}),
         ("ZeRO-2", {**LONG, "bf16": True, "gradient_accumulation_steps": 2}),
-        ("ZeRO-3", {**SHORT, "bf16": True, "lora": {}}),
+        ("ZeRO-3", {**SHORT, "bf16": True, "lora": {}, "gradient_checkpointing": True}),
         ("ZeRO-2, optimizer offloaded, one GPU", {**SHORT, "bf16": True}),
         ("ZeRO-3, optimizer offloaded", SHORT),
         ("ZeRO-3, all offloaded", {**LONG, "bf16": True, "gradient_checkpointing": True}),

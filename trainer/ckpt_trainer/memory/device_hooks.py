@@ -34,11 +34,11 @@ def allocate_as_under_zero_3(built: Any, timeline: Timeline, width: int) -> None
                 timeline.free(held.pop(key))
 
     def after_forward(module: Any, _inputs: object, output: Any) -> None:
-        node = getattr(output, "grad_fn", None)
-        if node is None or torch._C._current_graph_task_id() >= 0:  # or it is being recomputed
+        is_recomputed = torch._C._current_graph_task_id() >= 0
+        if is_recomputed or not getattr(output, "requires_grad", False):
             release(module)
-        else:
-            node.register_hook(lambda *_: release(module))
+        else:  # under gradient checkpointing, a frozen embedding's output is a leaf
+            (output.grad_fn or output).register_hook(lambda *_: release(module))
 
     _keep_inputs_of_frozen_layers(built)
     for module in built.modules():
