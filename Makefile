@@ -46,7 +46,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.estimate --parts speed reported accuracy
 	$(BIN)/python -m benchmarks.long_loss
 	$(BIN)/python -m benchmarks.many_tensors
-	$(BIN)/python -m benchmarks.sweep --one-per-type
+	$(BIN)/python -m benchmarks.sweep
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,7 @@ from fixtures.gpu_runs import STRATEGIES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 SHORT, LONG = {"max_length": 8}, {"max_length": 128}  # the weights decide, or the activations
+AS_IF_LARGE = {"stage3_max_live_parameters": 50_000, "stage3_max_reuse_distance": 50_000}
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,7 @@ SHORT, LONG = {"max_length": 8}, {"max_length": 128}  # the weights decide, or t
         ("ZeRO-1", {**SHORT, "fp16": True}),
         ("ZeRO-2", {**LONG, "bf16": True, "gradient_accumulation_steps": 2}),
         ("ZeRO-3", {**SHORT, "bf16": True, "lora": {}, "gradient_checkpointing": True}),
+        ("ZeRO-3", {**LONG, "bf16": True, "deepspeed": {"zero_optimization": AS_IF_LARGE}}),
         ("ZeRO-2, optimizer offloaded, one GPU", {**SHORT, "bf16": True}),
         ("ZeRO-3, optimizer offloaded", SHORT),
         ("ZeRO-3, all offloaded", {**LONG, "bf16": True, "gradient_checkpointing": True}),

@@ -97,17 +97,13 @@ def _in_fp32(width: int, elements: int) -> int:
 
 
 def _with_gathered_limited(set_up: SetUp, peak: Peak) -> MemorySplit:
-    """ZeRO-3 keeps a weight whole only if it needs it again within `stage3_max_reuse_distance`."""
-    terms = {term: size for term, size in peak.items() if term != GATHERED}
-    if not peak[GATHERED]:
-        return MemorySplit(**terms)
-    counts, zero = set_up.counts, set_up.zero
-    at_least = counts.largest + int(zero["stage3_prefetch_bucket_size"])
-    # On the way to the loss and back, each later weight is passed twice.
-    kept = max(at_least, int(zero.get("stage3_max_reuse_distance", _BILLION)) // 2)
-    released = set_up.width * max(0, counts.parameters - kept)
-    gathered = max(peak[GATHERED] - released, min(peak[GATHERED], set_up.width * at_least))
-    return MemorySplit(**terms) + MemorySplit(buffers=gathered)
+    """ZeRO-3 fetches ahead until it has `stage3_max_live_parameters`, and one weight beyond."""
+    split = MemorySplit(**{term: size for term, size in peak.items() if term != GATHERED})
+    live = int(set_up.zero.get("stage3_max_live_parameters", _BILLION))
+    # It also keeps what it needs again soon. To the loss and back, each weight is passed twice.
+    reused = int(set_up.zero.get("stage3_max_reuse_distance", _BILLION)) // 2
+    most = set_up.width * (max(live, reused) + set_up.counts.largest)
+    return split + MemorySplit(buffers=min(peak[GATHERED], most))
 
 
 def on_host(config: TrainConfig, ranks: int, counts: ParameterCounts) -> MemorySplit:
