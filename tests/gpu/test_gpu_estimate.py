@@ -19,7 +19,7 @@ AS_IF_LARGE = {"stage3_max_live_parameters": 50_000, "stage3_max_reuse_distance"
         ("ZeRO-1", {**SHORT, "fp16": True}),
         ("ZeRO-2", {**LONG, "bf16": True, "gradient_accumulation_steps": 2}),
         ("ZeRO-3", {**SHORT, "bf16": True, "lora": {}, "gradient_checkpointing": True}),
-        ("ZeRO-3", {**LONG, "bf16": True, "deepspeed": {"zero_optimization": AS_IF_LARGE}}),
+        ("ZeRO-3", {"max_length": 256, "deepspeed": {"zero_optimization": AS_IF_LARGE}}),
         ("ZeRO-2, optimizer offloaded, one GPU", {**SHORT, "bf16": True}),
         ("ZeRO-3, optimizer offloaded", SHORT),
         ("ZeRO-3, all offloaded", {**LONG, "bf16": True, "gradient_checkpointing": True}),
