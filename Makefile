@@ -31,6 +31,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.validate
 	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
+	$(BIN)/python -m benchmarks.tokenizing
 	$(BIN)/python -m benchmarks.kills
 	$(BIN)/python -m benchmarks.estimate
 	$(BIN)/python -m benchmarks.long_loss

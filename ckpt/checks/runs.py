@@ -68,11 +68,17 @@ def _step_jump(history: History) -> str | None:
 def _rate_jump(history: History) -> str | None:
     rates = history.series("learning_rate")
     peak = max((rate for _, rate in rates), default=0)
+    falls = (a - b for (_, a), (_, b) in itertools.pairwise(rates) if a == peak and b < a)
+    first_fall = next(falls, 0)
     for (_, earlier), (_, last), (step, rate), (_, later) in zip(
         rates, rates[1:], rates[2:], rates[3:], strict=False
     ):
         # A schedule with restarts comes up again too, but only after it has run down.
-        restarted = last < earlier and last > 0.05 * peak and rate - last > 0.2 * peak
+        rises = last < earlier and last > 0.05 * peak and rate - last > 0.2 * peak
+        # So does that of an extended run. But it is past its start, or falls more slowly than then.
+        fall = rate - later
+        is_extended = fall >= 0 and (peak - rate > 1.1 * fall or fall < 0.85 * first_fall)
+        restarted = rises and not is_extended
         warms_up_again = last - rate > 0.3 * peak and later > rate
         if restarted or warms_up_again:
             return f"the learning rate jumps from {last:.3g} to {rate:.3g} at step {step}"

@@ -88,6 +88,8 @@ FALLING = [2 - n / 40 + 0.05 * (n % 3) for n in range(40)]
         ("loss", FALLING + FALLING, True),
         ("learning_rate", [0, 5, 10, 8, 6, 4, 2, 0.1, 10, 8, 6], False),
         ("learning_rate", [0, 5, 10, 9, 8, 7, 6, 10, 9, 8], True),
+        ("learning_rate", [0, 5, 10, 8, 6, 4, 2, 6.7, 6, 5.3], False),  # the run was extended
+        ("learning_rate", [10, 7.5, 5, 2.5, 10.5, 10.4, 10.3], False),
         ("learning_rate", [0, 5, 10, 9, 8, 7, 0, 5, 10], True),
     ],
 )

@@ -3,7 +3,39 @@ import signal
 import pytest
 
 import ckpt_trainer
-from fixtures import training
+from ckpt_trainer.data import preview
+from ckpt_trainer.data.encoding import Encoding
+from ckpt_trainer.data.selection import Selection
+from ckpt_trainer.data.store import Preparation
+from ckpt_trainer.data.tokenizing import TokenRules
+from fixtures import tiny, training
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each sample as text, with its targets in «». `content` may be a list of rows."""
+
+    def prepare(
+        name, content, notes=None, tokenizer=None, max_length=999, warnings=None, **settings
+    ):
+        file, tokenizer = tmp_path / name, tokenizer or tiny.tokenizer()
+        if isinstance(content, list):
+            training.write_jsonl(file, content)
+        elif content is not None:
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        config = ckpt_trainer.TrainConfig(
+            model_name_or_path="m", train_file=(str(file),), output_dir="o", **settings
+        )
+        stops = [tokenizer.eos_token]
+        rules = TokenRules(config, tokenizer, max_length, None, stops, Encoding.newest())
+        note, warn = (([] if each is None else each).append for each in (notes, warnings))
+        data = Preparation(rules, note, warn).prepare(
+            Selection(config), tmp_path / "tokenized/train"
+        )
+        samples = (preview.spans(data.tokens(n), tokenizer) for n in range(min(data.size, 9)))
+        return ["".join(f"«{s.text}»" if s.is_target else s.text for s in each) for each in samples]
+
+    return prepare
 
 
 @pytest.fixture

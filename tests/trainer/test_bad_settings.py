@@ -45,7 +45,7 @@ def error_of(*arguments):
         "lora.r=null",
         "lora.lora_dropout=high",
         "lora.use_dora=maybe",
-        "lora.modules_to_save=lm_head",
+        "lora.modules_to_save=3",
         "lora.rank_pattern={q_proj: null}",
         "lora.exclude_modules=(",
         "model_kwargs.hidden_size=null",

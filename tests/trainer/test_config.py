@@ -39,6 +39,18 @@ def test_numbers_and_overrides(load):
     assert load(config_file.encode(config_file.as_json(config)).decode()) == config
 
 
+def test_lists_and_numbers_as_people_type_them(load):
+    text = MINIMAL + 'lora: {lora_dropout: "0.05", r: "8", exclude_modules: "a{1,2}"}\n'
+    config = load(text, "lora.target_modules=q_proj, v_proj", "report_to=wandb,tensorboard")
+    assert config.lora == {
+        "lora_dropout": 0.05,
+        "r": 8,
+        "exclude_modules": "a{1,2}",
+        "target_modules": ["q_proj", "v_proj"],
+    }
+    assert config.trackers == ("wandb", "tensorboard")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_as_windows_saves_it(encoding, load):
     assert load(MINIMAL.replace("\n", "\r\n\r\n"), encoding=encoding) == load(MINIMAL)
@@ -50,6 +62,14 @@ def test_as_windows_saves_it(encoding, load):
         ("learning_rat: 1", "`learning_rate`"),
         ("Max_Steps: 1", "`max_steps`"),
         ("lora_rank: 8", "`lora.r`"),
+        ("lora_target: all", "`lora.target_modules`"),
+        (
+            "val_size: 0.1\ntemplate: qwen\nxyzzy: 1",
+            "(?s)`xyzzy`.*`eval_share`.*model's own template",
+        ),
+        ("eval_strategy: epoch", "needs an eval_file"),
+        ("report_to: [wandb, mlflow]", "one of none, tensorboard, wandb"),
+        ("chat_template_kwargs: {tokenize: true}", "cannot set tokenize"),
         ("learning_rate: 0,001", "must be a number"),
         ("learning_rate: 0", "above 0"),
         ("max_steps: 2.5", "whole number"),

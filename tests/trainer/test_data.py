@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import tracemalloc
@@ -9,49 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpt_trainer import TrainConfig
 from ckpt_trainer.data import order, rows
-from ckpt_trainer.data.encoding import TARGET
-from ckpt_trainer.data.store import Preparation
 from fixtures import tiny, training
 from tests.helpers import refused
 
 PAIRS = [('你好; "a", b', "两行\nof text"), ("2 + 2", "4"), ("[red]x", "{{ y }}")]
 ROWS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]
-
-
-@pytest.fixture
-def read(tmp_path):
-    """Each sample as text, with its targets in «»."""
-
-    def prepare(name, content, notes=None, tokenizer=None, max_length=999, **settings):
-        file, tokenizer = tmp_path / name, tokenizer or tiny.tokenizer()
-        if content is not None:
-            file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        config = TrainConfig(
-            model_name_or_path="m", train_file=(str(file),), output_dir="o", **settings
-        )
-        note = (notes if notes is not None else []).append
-        data = Preparation(config, tokenizer, max_length, None, note).prepare(
-            config.train_file, tmp_path / "tokenized/train"
-        )
-        texts = []
-        for tokens in map(data.tokens, range(min(data.size, 9))):
-            edges = [
-                0,
-                *(n for n in range(1, len(tokens)) if (tokens[n] ^ tokens[n - 1]) & TARGET),
-                len(tokens),
-            ]
-            parts = [tokens[a:b] for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
-            texts.append(
-                "".join(
-                    ("«{}»" if p[0] & TARGET else "{}").format(tokenizer.decode(p & TARGET - 1))
-                    for p in parts
-                )
-            )
-        return texts
-
-    return prepare
 
 
 def jsonl(records):
@@ -90,6 +54,10 @@ FILES = {
     "clean.csv": table(["prompt", "response"]),
     "excel.csv": "\ufeffsep=;\r\n" + table([" Question", "ANSWER "], ";", "\r\n") + ";\r\n\r\n",
     "typed.csv": 'prompt, response\n"你好; ""a"", b", "两行\nof text"\n2 + 2, 4\n[red]x, {{ y }}',
+    "titled.csv": "Questions, and answers\nExported today;;\n\n"
+    + table(["prompt", "response"], ";"),
+    "packed.jsonl.gz": gzip.compress(jsonl(ROWS).encode(), mtime=0),
+    "packed.csv.GZ": gzip.compress(table(["prompt", "response"]).encode(), mtime=0),
     "tabs.tsv": table(["input", "output"], "\t"),
 }
 
@@ -130,14 +98,17 @@ def test_every_answer_is_a_target_and_nothing_else(read):
 def test_a_template_that_rewrites_earlier_turns_and_has_no_end_token(read):
     template = (
         "{% for m in messages %}[{{ m.role }}]{% if loop.last %}(now){% endif %} {{ m.content | "
-        "trim }}\n{% endfor %}"
+        "trim }}\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     turns = [
         {"role": role, "content": f" {n} "} for n, role in enumerate(["user", "assistant"] * 2)
     ]
     assert read(
         "a.jsonl", jsonl([{"messages": turns}]), tokenizer=tiny.tokenizer(chat_template=template)
-    ) == ["[user] 0\n[assistant] «1»\n[user] 2\n[assistant](now) «3<|end|>»"]
+    ) == [
+        "[user](now) 0\n[assistant]«(now) 1<|end|>»",
+        "[user] 0\n[assistant] 1\n[user](now) 2\n[assistant]«(now) 3<|end|>»",
+    ]
 
 
 def test_plain_text_and_a_model_without_a_template(read):
@@ -185,8 +156,10 @@ def test_long_and_idle_samples_are_counted(too_long, kept, says, read):
         ("a.csv", 'prompt,response\na,"b\nc,d\n', "line 2: its quotes"),
         ("a.csv", table(["prompt", "response"]).encode("gbk"), "not UTF-8"),
         ("a.xlsx", b"PK\x03\x04", "not a .jsonl"),
+        ("a.jsonl.gz", FILES["packed.jsonl.gz"][:-9], "cannot be read as UTF-8 text in gzip"),
+        ("a.csv", "Title\n" + table(["ticket", "reply"]), "remove any title"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_row_is_named(name, content, says, read):
     with refused("data-invalid", says):

@@ -314,3 +314,21 @@ class TestUnderZero3:
         # Their steps had two samples on each of two ranks, which three ranks cannot share.
         assert any("a step had 4 samples" in note for note in first["notes"]) == (ranks == 3)
         assert any("place in the schedule" in note for note in first["notes"])
+
+
+def test_an_optimizer_without_its_empty_group_is_taken_over(run, settings):
+    """As ms-swift builds it."""
+    path, notes = run / "checkpoint-2/optimizer.pt", []
+    saved = torch.load(path)
+    assert not saved["param_groups"].pop()["params"]
+    torch.save(saved, path)
+    config = {key: settings[key] for key in ("model_name_or_path", "train_file", "use_cpu")}
+    config["output_dir"] = run.parent / "ours"
+    ckpt_trainer.resume(path.parent, config=config, on_event=notes.append)
+    assert any("exactly" in each.message and "Adam's state (" in each.message for each in notes)
+
+
+def test_the_checkpoint_that_was_named_is_the_one_in_the_advice(run):
+    with refused("wrong-kind", "checkpoint-2 is a checkpoint of") as caught:
+        ckpt_trainer.resume(run / "checkpoint-2")
+    assert "checkpoint-6" not in caught.value.fix

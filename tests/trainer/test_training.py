@@ -183,3 +183,38 @@ def test_a_typo_is_caught_beside_the_names_of_experts(train, tmp_path):
     tiny.tokenizer().save_pretrained(model)
     with refused("nothing-to-train", "matches q_porj under"):
         train(model_name_or_path=model, lora={"target_modules": ["q_porj", "gate_proj", "up_proj"]})
+
+
+def test_saving_and_evaluating_by_epoch(settings):
+    events, overrides = [], ("save_strategy=epoch", "eval_share=0.15", "max_steps=11")
+    ckpt_trainer.train(settings, *overrides, on_event=events.append)  # 18 samples, 4 in a step
+    assert [event.step for event in events if event.kind == "evaluated"] == [5, 9, 11]
+    saved = [event.message.rpartition("-")[2] for event in events if event.kind == "saved"]
+    assert saved == ["5", "9", "11"]
+
+
+def test_extending_a_run(train, tmp_path):
+    train(max_steps=6, lr_scheduler_type="linear", warmup_steps=0)
+    events = []
+    ckpt_trainer.resume(tmp_path / "run", "num_train_epochs=5", on_event=events.append)
+    assert [event.kind for event in events] == ["warning", "note"]
+    assert "max_steps=6 overrules it" in events[0].message
+    ckpt_trainer.resume(tmp_path / "run", "max_steps=16")
+    assert "history-jump" not in {each.code for each in ckpt.validate(tmp_path / "run").findings}
+
+
+def test_wandb_goes_on_with_the_same_run(train, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    try:
+        train(stop=3, report_to=["wandb", "tensorboard"])
+        ckpt_trainer.resume(tmp_path / "run")
+    finally:
+        wandb.teardown()
+    logs = sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+    assert len({log.name for log in logs}) == 1
+    assert b"grad_norm" in logs[-1].read_bytes()
+    assert any(tmp_path.glob("run/tensorboard/events.*"))

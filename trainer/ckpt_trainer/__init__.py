@@ -11,11 +11,13 @@ from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Event, TrainResult
 
 if TYPE_CHECKING:
+    from ckpt_trainer.dry_run import DryRun
     from ckpt_trainer.hf_trainer.callback import CheckpointCallback, newest_checkpoint
     from ckpt_trainer.memory.estimating import Estimate, estimate
 
 __all__ = [
     "CheckpointCallback",
+    "DryRun",
     "Estimate",
     "Event",
     "TrainConfig",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "CheckpointCallback": "hf_trainer.callback",
     "newest_checkpoint": "hf_trainer.callback",
+    "DryRun": "dry_run",
     "Estimate": "memory.estimating",
     "estimate": "memory.estimating",
 }

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from ckpt import wording
 from ckpt.checks.guard import Guard
@@ -22,6 +22,35 @@ from ckpt_trainer.distributed import launch
 from ckpt_trainer.hf_trainer import takeover
 from ckpt_trainer.job import Event, Job, OnEvent, TrainResult
 
+if TYPE_CHECKING:
+    from ckpt_trainer.dry_run import DryRun
+
+
+@overload
+def train(
+    config: PathLike | Mapping[str, Any] | TrainConfig,
+    *overrides: str,
+    resume: bool = False,
+    nproc: int = 1,
+    trust_remote_code: bool = False,
+    allow: Collection[str] = (),
+    on_event: OnEvent | None = None,
+    dry_run: Literal[False] = False,
+) -> TrainResult: ...
+
+
+@overload
+def train(
+    config: PathLike | Mapping[str, Any] | TrainConfig,
+    *overrides: str,
+    resume: bool = False,
+    nproc: int = 1,
+    trust_remote_code: bool = False,
+    allow: Collection[str] = (),
+    on_event: OnEvent | None = None,
+    dry_run: Literal[True],
+) -> DryRun: ...
+
 
 @plain_errors()
 def train(
@@ -32,14 +61,20 @@ def train(
     trust_remote_code: bool = False,
     allow: Collection[str] = (),
     on_event: OnEvent | None = None,
-) -> TrainResult:
+    dry_run: bool = False,
+) -> TrainResult | DryRun:
     """Train from a YAML file, a mapping or a `TrainConfig`, with `key=value` overrides.
 
     With `resume`, a run that has started goes on. Under torchrun, every rank calls this.
+    With `dry_run`, it loads no weights, writes nothing, and returns what would be trained.
     """
     settings, source, beside = config_file.given(config, overrides)
     built = config_file.anchored(config_file.build(settings, source), beside)
     job = Job(built, resume, trust_remote_code=trust_remote_code, allow=tuple(Guard(allow).allow))
+    if dry_run:
+        from ckpt_trainer.dry_run import run  # which imports torch and transformers
+
+        return run(job, max(1, int(os.environ.get("WORLD_SIZE", nproc))))
     return _start(job, nproc, on_event)
 
 
@@ -69,7 +104,7 @@ def resume(
     in_run = named is not None and named.name.startswith("checkpoint-") and named.is_dir()
     folder = named.parent if named and in_run else locate.run_folder(run, "resume-train")
     if not runs.is_ours(folder):
-        raise _not_ours(folder)
+        raise _not_ours(folder, named if in_run else None)
     path = folder / filenames.RUN_CONFIG
     settings = config_file.overridden(config_file.read(path), overrides)
     if any(override.startswith("output_dir=") for override in overrides):
@@ -106,14 +141,17 @@ def _tell(on_event: OnEvent | None, event: Event) -> None:
         warnings.warn(f"on_event failed, and the run goes on: {error!r}", stacklevel=1)
 
 
-def _not_ours(folder: Path) -> CkptError:
+def _not_ours(folder: Path, named: Path | None) -> CkptError:
+    """Explain what the folder is instead. `named` is the checkpoint that was asked for, if any."""
     found = runs.Run.at(folder)
-    newest = found.newest_whole if found else None
-    trainer = trainers.identify(newest.checkpoint) if newest else None
-    if newest and trainer and trainer is not trainers.OURS:
-        message = f"{folder} is a run of {trainer.name}, not of ckpt train."
-        takeover.refuse_untrainable(newest.checkpoint, newest.checkpoint.config)
-        home = newest.checkpoint.home
+    saves = [save for save in found.saves if save.checkpoint.home == named] if found else []
+    save = saves[0] if saves else found and found.newest_whole
+    trainer = trainers.identify(save.checkpoint) if save else None
+    if save and trainer and trainer is not trainers.OURS:
+        what = f"{named} is a checkpoint" if saves else f"{folder} is a run"
+        message = f"{what} of {trainer.name}, not of ckpt train."
+        takeover.refuse_untrainable(save.checkpoint, save.checkpoint.config)
+        home = save.checkpoint.home
         fix = (
             f"Resume it there: {trainer.resume_command(home)}\nOr take it over: "
             + wording.command("resume-train", home, "--config", "CONFIG.yaml")

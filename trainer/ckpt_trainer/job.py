@@ -36,9 +36,9 @@ class Job:
 
 @dataclass(frozen=True)
 class Event:
-    """A "step" has `metrics`, and the others a `message`."""
+    """A "step" has `metrics`, and the others a `message`. A "warning" comes before step 1."""
 
-    kind: Literal["note", "step", "evaluated", "saved"]
+    kind: Literal["note", "warning", "step", "evaluated", "saved"]
     message: str = ""
     step: int = 0
     total_steps: int = 0

@@ -53,7 +53,8 @@ class Loop:
         first_sample = progress.samples
         with signals.handled(received.append):
             while not progress.is_finished:
-                self._step(learning_rate(progress.samples))
+                before = progress.samples
+                self._step(learning_rate(before))
 
                 now = time.monotonic()
                 overdue = bool(config.save_minutes and now - saved_at > 60 * config.save_minutes)
@@ -62,15 +63,11 @@ class Loop:
                 if failed or done == self.ranks.size:
                     self._finish_save()
 
-                if (
-                    self.eval_data
-                    and not stop
-                    and self._is_due(config.eval_steps or config.save_steps)
-                ):
+                if self.eval_data and not stop and self._is_time_to_evaluate(before):
                     self._evaluate(self.eval_data)
                 rate = (now - started) / (progress.samples - first_sample)
                 self._report(rate * (progress.total_samples - progress.samples))
-                if stop or save or self._is_due(config.save_steps):
+                if stop or save or self._is_time_to_save(before):
                     self._finish_save()
                     self.saver.start(self.record(progress))
                     saved_at = time.monotonic()
@@ -128,6 +125,22 @@ class Loop:
             raise self._diverged("evaluation loss")
         self.progress.metrics["eval_loss"] = loss
         self._tell("evaluated", f"Evaluation loss at step {self.progress.step:,}: {loss:.4f}")
+
+    def _is_time_to_save(self, samples_before: int) -> bool:
+        if self.config.save_strategy == "epoch":
+            return self._has_ended_epoch(samples_before)
+        return self._is_due(self.config.save_steps)
+
+    def _is_time_to_evaluate(self, samples_before: int) -> bool:
+        config = self.config
+        usual = "steps" if config.eval_steps else config.save_strategy
+        if (config.eval_strategy or usual) == "epoch":
+            return self._has_ended_epoch(samples_before)
+        return self._is_due(config.eval_steps or config.save_steps)
+
+    def _has_ended_epoch(self, samples_before: int) -> bool:
+        progress, size = self.progress, self.data.size
+        return progress.is_finished or progress.samples // size > samples_before // size
 
     def _is_due(self, interval: int | None) -> bool:
         return self.progress.is_finished or bool(interval and self.progress.step % interval == 0)

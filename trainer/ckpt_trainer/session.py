@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -16,6 +16,7 @@ from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, paths
 from ckpt.formats.ranks.training_state import KINDS, SavedState
+from ckpt.formats.tensor import LazyTensor
 from ckpt.model import libraries
 from ckpt.store import atomic, disk, locate, runs, watch
 from ckpt.store.checkpoint import Checkpoint
@@ -31,10 +32,10 @@ from ckpt_trainer.loop import Loop
 from ckpt_trainer.memory import out_of_memory
 from ckpt_trainer.saving import exporter
 from ckpt_trainer.saving.exporter import WeightExporter
-from ckpt_trainer.saving.metrics import MetricsLog
+from ckpt_trainer.saving.metrics import MetricsLog, trackers
 from ckpt_trainer.saving.saver import Saver
-from ckpt_trainer.setup import model, origin, run_folder
-from ckpt_trainer.setup.inputs import Inputs, prepare
+from ckpt_trainer.setup import model, origin, run_folder, vocabulary
+from ckpt_trainer.setup.inputs import Inputs, length_warnings, prepare
 from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.step import heap, rng, schedule
 from ckpt_trainer.step.micro_batches import MicroBatchRunner
@@ -52,7 +53,7 @@ def run(job: Job, on_event: OnEvent) -> TrainResult:
 
 def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
     emit = on_event if group.is_rank0 else lambda _: None
-    note = _noting(emit)
+    note, warn = _noting(emit), _noting(emit, "warning")
 
     with contextlib.ExitStack() as stack:
         claim = group.run_on_rank0(lambda: stack.enter_context(run_folder.claimed(job, note)))
@@ -67,24 +68,32 @@ def _run(job: Job, group: Ranks, on_event: OnEvent) -> TrainResult:
             checkpoint
             and saved
             and saved.is_finished
-            and not schedule.is_changed(job.config, saved)
+            and not schedule.is_changed(job.config, saved, _length_keys(job.config))
         ):
+            for text in length_warnings(job.config):
+                warn(text)
             note(
-                f"{folder} has finished already. To train on, raise max_steps or num_train_epochs."
+                f"{folder} has finished already. To train on, raise {_length_keys(job.config)[-1]}."
             )
             return _result(
                 job.config, Progress.of(job.config, 1, 0, saved), checkpoint.folder, None
             )
 
-        inputs = group.run_on_rank0(lambda: prepare(job, claim, checkpoint, group.size, note))
+        group.run_on_rank0(lambda: list(trackers(job.config)))  # before the model loads
+        inputs = group.run_on_rank0(lambda: prepare(job, claim, checkpoint, group.size, note, warn))
         stack.enter_context(_repeatable(inputs.config, saved, group))
         loop = _set_up(job, claim, inputs, checkpoint, group, stack, emit)
         loop.run()
         return _result(inputs.config, loop.progress, loop.last_saved, checkpoint)
 
 
-def _noting(emit: OnEvent) -> Note:
-    return lambda text: emit(Event("note", text))
+def _length_keys(config: TrainConfig) -> tuple[str, ...]:
+    """Name the settings that can change the run's length. The last is the one in force."""
+    return ("max_steps",) if config.max_steps else ("max_steps", "num_train_epochs")
+
+
+def _noting(emit: OnEvent, kind: Literal["note", "warning"] = "note") -> Note:
+    return lambda text: emit(Event(kind, text))
 
 
 def _set_up(
@@ -112,7 +121,7 @@ def _set_up(
                 lambda: foreign_state.adopt_config(strategy.model, taken.checkpoint)
             )
         files = group.run_on_all_ranks(
-            lambda: WeightExporter(strategy, config, source, inputs.origin)
+            lambda: WeightExporter(strategy, config, source, inputs.origin, inputs.vocabulary)
         )
         if not strategy.loss.is_chunked:
             note("The model's head is more than a matrix product, so its logits are held whole.")
@@ -172,7 +181,7 @@ def _set_up(
     )
     if job.takeover:
         loop.save_now()  # before the config is there: a run without a checkpoint starts at step 1
-    group.run_on_rank0(lambda: _begin(loop, claim, saved, stack, note))
+    group.run_on_rank0(lambda: _begin(loop, claim, inputs.run_id, saved, stack, note))
     return loop
 
 
@@ -180,11 +189,17 @@ def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
     config = inputs.config
     continued = Path(config.output_dir, filenames.PARENTS, origin.CONTINUED)
 
+    exact: dict[str, LazyTensor] = {}
+
     def build() -> Any:
         loaded = model.load(source, config, group, inputs.deepspeed, job.trust_remote_code)
+        if config.stage:
+            exact.update(model.exact_weights(loaded, config, source))
+        vocabulary.grow(loaded, inputs.vocabulary)
+        with_rows = vocabulary.with_trainable_rows(loaded, config, inputs.vocabulary)
         rng.seed(config.seed)
         with zero.known_to_peft(inputs.deepspeed):
-            trainable = model.make_trainable(loaded, config, continued)
+            trainable = model.make_trainable(loaded, with_rows, continued)
             if config.continue_from:
                 model.load_continued(trainable, config, continued)
         return trainable
@@ -193,12 +208,18 @@ def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
         return Replicated(group.run_on_all_ranks(build), config, group)
     zero.start(group)
     built = group.run_on_all_ranks(build)
-    exact = group.run_on_all_ranks(lambda: model.exact_weights(built, config, source))
-    return zero.Zero(built, config, group, inputs.deepspeed, exact)
+    shapes = {name: tensors.whole_shape(each) for name, each in built.named_parameters()}
+    ungrown = {name: each for name, each in exact.items() if shapes.get(name) == each.shape}
+    return zero.Zero(built, config, group, inputs.deepspeed, ungrown)
 
 
 def _begin(
-    loop: Loop, claim: Claim, saved: Training | None, stack: contextlib.ExitStack, note: Note
+    loop: Loop,
+    claim: Claim,
+    run_id: str,
+    saved: Training | None,
+    stack: contextlib.ExitStack,
+    note: Note,
 ) -> None:
     folder, step = Path(loop.config.output_dir), loop.progress.step
     try:
@@ -206,7 +227,7 @@ def _begin(
             with contextlib.suppress(PermissionError):  # Windows keeps a mapped file
                 disk.remove(claim.scratch / origin.MERGED)
         run_folder.set_aside_later(folder, step, note)
-        log = MetricsLog(folder, step, loop.config.report_to)
+        log = MetricsLog(loop.config, run_id, step)
         loop.log = stack.enter_context(contextlib.closing(log))
         run_folder.keep_config(loop.config, saved, note)
     except OSError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import difflib
 import json
 import math
 import os
@@ -24,29 +23,15 @@ from ckpt.formats.paths import PathLike
 from ckpt.formats.source import read_text
 from ckpt.model import modelconfig
 from ckpt.store import runs
+from ckpt_trainer.config import data_files, other_keys
 from ckpt_trainer.config.settings import TrainConfig
 
 _FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
-# What other trainers call these.
-_ELSEWHERE = {
-    "model": "model_name_or_path",
-    "base_model": "model_name_or_path",
-    "dataset": "train_file",
-    "validation_file": "eval_file",
-    "lr": "learning_rate",
-    "epochs": "num_train_epochs",
-    "batch_size": "per_device_train_batch_size",
-    "cutoff_len": "max_length",
-    "max_seq_length": "max_length",
-    "lora_rank": "lora.r",
-    "lora_r": "lora.r",
-    "lora_alpha": "lora.lora_alpha",
-    "lora_dropout": "lora.lora_dropout",
-    "target_modules": "lora.target_modules",
-    "adapter_name_or_path": "after` or `continue_from",
-    "resume_from_checkpoint": "--resume",
-    "trust_remote_code": "--trust-remote-code",
-}
+_TEXT_KEYS = ("model_name_or_path", "output_dir", "chat_template", "eos_token")
+_LORA_NUMBERS = ("r", "lora_alpha", "lora_dropout")
+_LORA_LISTS = ("target_modules", "modules_to_save", "exclude_modules", "target_parameters")
+_NAMES = re.compile(r"\w+|[\w.]+(\s*,\s*[\w.]+)+")  # and not a regular expression
+_NUMBER = re.compile(r"\s*(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 class _Loader(yaml.SafeLoader):
@@ -108,15 +93,24 @@ def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> Json:
             if not isinstance(section.get(name), dict):
                 section[name] = {}
             section = section[name]
-        is_text = not outer and key in ("model_name_or_path", "output_dir", "chat_template")
+        is_text = not outer and key in _TEXT_KEYS
         section[key] = text if is_text and text != "null" else _parse(text, override)
+    if isinstance(changed.get("lora"), dict):
+        changed["lora"] = {key: _lora_value(key, value) for key, value in changed["lora"].items()}
     return changed
 
 
+def _lora_value(key: str, value: Any) -> Any:
+    """Read `"0.05"` and `q_proj,v_proj` as they are meant. PEFT would take them for text."""
+    if isinstance(value, str) and key in _LORA_NUMBERS and _NUMBER.fullmatch(value):
+        return int(value) if value.strip().isdigit() else float(value)
+    if isinstance(value, str) and key in _LORA_LISTS and _NAMES.fullmatch(value):
+        return "all-linear" if value == "all" else [name.strip() for name in value.split(",")]
+    return value
+
+
 def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
-    for key in settings:
-        if key not in _FIELDS:
-            raise unknown_key(str(key), _FIELDS, source, _ELSEWHERE.get(key))
+    other_keys.refuse_unknown(settings, _FIELDS, source)
     needed = ("model_name_or_path", "train_file", "output_dir")
     if absent := [key for key in needed if settings.get(key) in (None, "")]:
         raise CkptError(
@@ -127,6 +121,9 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
         values["lora"] = {}
     elif values.get("lora") is False:
         values["lora"] = None
+    for key in ("report_to", "new_special_tokens"):
+        if isinstance(text := values.get(key), str) and "," in text.strip(","):
+            values[key] = [each.strip() for each in text.split(",")]
     if values.get("max_steps") == -1:  # which is how transformers leaves it unset
         values["max_steps"] = None
     for key, value in values.items():
@@ -138,7 +135,7 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
         except ValueError as error:
             message = f"In {source}, {key} is {value!r}, and must be {error}."
             raise CkptError("config-invalid", message, "Correct it.") from None
-    for key in ("lora", "model_kwargs", "lr_scheduler_kwargs", "deepspeed"):
+    for key in ("lora", "model_kwargs", "lr_scheduler_kwargs", "deepspeed", "chat_template_kwargs"):
         if isinstance(values.get(key), dict):
             _check_storable(key, values[key], source)
     try:
@@ -165,12 +162,6 @@ def _check_storable(path: str, value: object, source: str) -> None:
         raise CkptError("config-invalid", message, "Give text, a number, a list or a mapping.")
 
 
-def unknown_key(key: str, known: Iterable[str], source: str, meant: str | None = None) -> CkptError:
-    meant = meant or next(iter(difflib.get_close_matches(key.lower(), list(known), 1, 0.55)), None)
-    fix = f"Did you mean `{meant}`?" if meant else "The keys are listed in docs/training-config.md."
-    return CkptError("config-invalid", f"{source} has the unknown key `{key}`.", fix)
-
-
 def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
     """Make the input paths absolute, so that the config works from any directory.
 
@@ -192,12 +183,14 @@ def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
     deepspeed = config.deepspeed
     if isinstance(deepspeed, str):  # kept with the run, like the template
         deepspeed = jsonfile.read(Path(anchor(deepspeed)))
+    held_out = data_files.expanded(map(anchor, config.eval_file), starts)
+    train = data_files.expanded(map(anchor, config.train_file), starts, held_out)
     return dataclasses.replace(
         config,
         deepspeed=deepspeed,
         model_name_or_path=anchor(config.model_name_or_path),
-        train_file=tuple(map(anchor, config.train_file)),
-        eval_file=tuple(map(anchor, config.eval_file)),
+        train_file=train,
+        eval_file=held_out,
         after=tuple(map(anchor, config.after)),
         continue_from=config.continue_from and anchor(config.continue_from),
         chat_template=template,
@@ -235,6 +228,9 @@ def _as(kind: Any, value: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         if isinstance(value, dict) and typing.get_origin(arguments[1]) is dict:  # str | dict
             return _as(arguments[1], value)
+        if typing.get_origin(arguments[1]) is tuple:  # one, or several
+            is_several = isinstance(value, list | tuple) and len(value) > 1
+            return _as(arguments[1] if is_several else arguments[0], value)
         return None if value is None else _as(arguments[0], value)
     if origin is typing.Literal:
         if isinstance(value, list) and len(value) < 2:  # as transformers writes report_to

@@ -15,11 +15,16 @@ import peft
 from ckpt.adapters import patterns
 from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
-from ckpt_trainer.config import config_file
+from ckpt_trainer.config import other_keys
 from ckpt_trainer.failures import blamed_on, blamed_on_keys
 
 _DEFAULTS: Json = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-_ALIASES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
+_ALIASES = {
+    **dict.fromkeys(("rank", "lora_rank", "lora_r"), "r"),
+    **dict.fromkeys(("target", "lora_target"), "target_modules"),
+    "alpha": "lora_alpha",
+    "dropout": "lora_dropout",
+}
 # Where PEFT's own annotation is narrower or vaguer than what it needs.
 _TYPES = {"lora_alpha": float, "rank_pattern": dict[str, int], "alpha_pattern": dict[str, float]}
 
@@ -27,9 +32,8 @@ _TYPES = {"lora_alpha": float, "rank_pattern": dict[str, int], "alpha_pattern": 
 def build(given: Json) -> Any:
     """Return PEFT's `LoraConfig` for these options, with our defaults."""
     hints = typing.get_type_hints(peft.LoraConfig) | _TYPES
+    other_keys.refuse_unknown(given, hints, "`lora` in the config", _ALIASES)
     for key, value in given.items():
-        if key not in hints:
-            raise config_file.unknown_key(key, hints, "`lora` in the config", _ALIASES.get(key))
         if key in ("r", "lora_alpha") and not (_has_type(value, hints[key]) and value > 0):
             number = "a whole number" if key == "r" else "a number"
             raise _invalid(key, value, f"and must be {number} above 0")

@@ -9,6 +9,9 @@ from ckpt.errors import CkptError
 from ckpt.model import modelconfig
 
 Column = Literal["messages", "prompt", "input", "response", "system", "text"]
+TrainOn = Literal["answers", "last_turn", "all"]
+Interval = Literal["steps", "epoch"]
+Tracker = Literal["none", "tensorboard", "wandb"]
 Schedule = Literal[
     "linear",
     "cosine",
@@ -23,6 +26,9 @@ Schedule = Literal[
 _LOADER_KWARGS = (
     "dtype torch_dtype device_map quantization_config load_in_4bit load_in_8bit".split()
 )
+_RENDERER_KWARGS = """
+    messages tools tokenize chat_template add_generation_prompt continue_final_message
+    """.split()
 
 
 def _setting(default: Any, doc: str, least: float | None = None) -> Any:
@@ -40,7 +46,7 @@ class TrainConfig:
         metadata={"doc": "A causal language model: a folder or a Hub id."}
     )
     train_file: tuple[str, ...] = field(
-        metadata={"doc": "One file or several: JSONL, JSON, CSV or Parquet."}
+        metadata={"doc": "Files, folders, patterns or datasets on the Hub: one, or a list."}
     )
     output_dir: str = field(metadata={"doc": "The run folder."})
 
@@ -59,11 +65,27 @@ class TrainConfig:
     )
 
     eval_file: tuple[str, ...] = _setting((), "Samples for the evaluation loss.")
+    eval_share: float = _setting(
+        0.0, "In place of `eval_file`, hold out this share of the rows, chosen by `seed`.", 0
+    )
+    max_samples: int | None = _setting(None, "Read only the first so many rows of `train_file`.", 1)
     columns: dict[Column, str] = _setting(
         {}, "The names of columns that are not recognised by themselves."
     )
     chat_template: str | None = _setting(
         None, "A Jinja template, or its file, in place of the model's."
+    )
+    chat_template_kwargs: dict[str, Any] = _setting(
+        {}, "Variables for the template, such as `enable_thinking`. Use the same at inference."
+    )
+    train_on: TrainOn = _setting(
+        "answers", "The targets: all `answers`, the `last_turn` only, or `all` with the prompts."
+    )
+    new_special_tokens: tuple[str, ...] = _setting(
+        (), "Tokens to add to the tokenizer. Their embeddings are trained, also under LoRA."
+    )
+    eos_token: str | None = _setting(
+        None, "The tokenizer's end token, for plain text and for templates that have none."
     )
     max_length: int | None = _setting(
         None, "Tokens in a sample. By default 2048, or the model's limit if that is lower.", 2
@@ -112,6 +134,7 @@ class TrainConfig:
         False, "Deterministic CUDA kernels, which an exact resume on a GPU needs."
     )
 
+    save_strategy: Interval = _setting("steps", "Save by `steps`, or after each `epoch`.")
     save_steps: int | None = _setting(
         500, "Save every so many steps. A finished run always saves.", 1
     )
@@ -121,11 +144,16 @@ class TrainConfig:
     save_total_limit: int | None = _setting(
         None, "Keep the last so many checkpoints, and the best.", 1
     )
+    eval_strategy: Interval | None = _setting(
+        None, "Evaluate by `steps`, or after each `epoch`. By default, as the run saves."
+    )
     eval_steps: int | None = _setting(None, "By default, evaluate every `save_steps`.", 1)
     logging_steps: int = _setting(
         10, "Steps between lines, where there is no terminal for a bar.", 1
     )
-    report_to: Literal["none", "tensorboard"] = _setting("none", "Besides `metrics.jsonl`.")
+    report_to: Tracker | tuple[Tracker, ...] = _setting(
+        "none", "`tensorboard`, `wandb` or a list of both, besides `metrics.jsonl`."
+    )
 
     def __post_init__(self) -> None:
         if reason := self._conflict():
@@ -153,8 +181,20 @@ class TrainConfig:
             return "seed must be below 2**31"
         if not self.train_file:
             return "train_file names no file"
-        if self.eval_steps and not self.eval_file:
-            return "eval_steps needs an eval_file"
+        if self.eval_steps and not self.evaluates:
+            return "eval_steps needs an eval_file or an eval_share"
+        if self.eval_strategy and not self.evaluates:
+            return "eval_strategy needs an eval_file or an eval_share"
+        if self.eval_steps and self.eval_strategy == "epoch":
+            return "eval_steps and eval_strategy: epoch cannot both be set"
+        if self.eval_file and self.eval_share:
+            return "eval_file and eval_share cannot both be set"
+        if self.eval_share >= 1:
+            return "eval_share must be below 1"
+        if not all(map(str.strip, self.new_special_tokens)):
+            return "new_special_tokens holds an empty token"
+        if taken := sorted(self.chat_template_kwargs.keys() & _RENDERER_KWARGS):
+            return f"chat_template_kwargs cannot set {taken[0]}, which the trainer chooses"
         if "trust_remote_code" in self.model_kwargs:
             return "only the --trust-remote-code flag lets a model's code run"
         if self.model_kwargs.get("use_kernels") not in (None, True, False):
@@ -168,6 +208,15 @@ class TrainConfig:
     @property
     def is_lora(self) -> bool:
         return self.lora is not None or self.continue_from is not None
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_file or self.eval_share)
+
+    @property
+    def trackers(self) -> tuple[str, ...]:
+        named = (self.report_to,) if isinstance(self.report_to, str) else self.report_to
+        return tuple(name for name in dict.fromkeys(named) if name != "none")
 
     @property
     def bytes_per_value(self) -> int:

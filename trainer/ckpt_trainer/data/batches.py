@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ckpt_trainer.data.encoding import TARGET
+from ckpt_trainer.data.pieces import TARGET
 from ckpt_trainer.data.store import Dataset
 
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import struct
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,15 +21,15 @@ from ckpt.formats.source import Source
 from ckpt.store import atomic, manifest, ownership
 from ckpt.store.atomic import Staging
 from ckpt.store.checkpoint import Checkpoint
-from ckpt_trainer.config.settings import TrainConfig
-from ckpt_trainer.data import rows, samples
-from ckpt_trainer.data.encoding import TARGET, Encoder, Rendered, Tokens
-from ckpt_trainer.data.samples import BadSample
+from ckpt_trainer.data import rows
+from ckpt_trainer.data.pieces import Tokens
+from ckpt_trainer.data.selection import Selection
+from ckpt_trainer.data.tokenizing import Tokenizing, TokenRules
 from ckpt_trainer.job import Note
 
 # Where a sample's tokens start, how many there are, how many are targets; its file and line.
 _RECORD = struct.Struct("<QIIIQ")
-_BATCH = 512
+_SAMPLES_A_WRITE = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class Dataset:
     files: tuple[str, ...]
     longest: int  # the number of that sample
     targets: int
+    stop_ids: tuple[int, ...] = ()  # the tokens with which its answers end
 
     def tokens(self, number: int) -> Tokens:
         start, length, *_ = self._record(number)
@@ -54,7 +53,7 @@ class Dataset:
 
     def describe(self, number: int) -> str:
         _, length, _, file, line = self._record(number)
-        return f"{rows.place(Path(self.files[file]), line)} ({wording.count(length, 'token')})"
+        return f"{rows.place(self.files[file], line)} ({wording.count(length, 'token')})"
 
     def _record(self, number: int) -> tuple[int, ...]:
         with (self.folder / "index.bin").open("rb", buffering=0) as file:
@@ -64,181 +63,120 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Preparation:
-    config: TrainConfig
-    tokenizer: Any
-    max_length: int
-    vocabulary: int | None  # the rows of the model's embedding
+    rules: TokenRules
     note: Note
+    warn: Note
 
-    def prepare(self, files: Sequence[str], folder: Path, expected: str | None = None) -> Dataset:
+    def prepare(self, selection: Selection, folder: Path, expected: str | None = None) -> Dataset:
         """Tokenize, unless that has been done. `expected` is the identity that a resume needs."""
-        paths = [Path(file) for file in files]
-        absent = [path for path in paths if not path.is_file()]
-        summary = None
-        if folder.is_dir() and not integrity.check(Checkpoint(folder, None, str(folder), folder)):
-            summary = jsonfile.read(folder / "summary.json")
-        if absent and summary and summary["inputs"]["names"] == [path.name for path in paths]:
-            if summary["inputs"]["settings"] != self._settings():
-                summary = None
-            else:
-                self.note(f"{absent[0]} is gone, so the run's tokenized copy of it is used.")
-        elif absent or (summary and summary["inputs"] != self._inputs(paths)):
-            summary = None
-        if summary is None and absent:
-            raise CkptError(
-                "not-found", f"The data file {absent[0]} does not exist.", "Check the path."
-            )
+        summary = self._stored(selection, folder)
         if summary is None:
+            selection.check_present()
             if os.path.lexists(folder) and not ownership.is_as_written(folder):
                 self.note(ownership.set_aside(folder, folder.name))
             with atomic.staged(folder, force=True) as staging:
-                summary = self._write(paths, staging)
-                _check_identity(paths, summary, expected)
+                summary = self._write(selection, staging)
+                _check_identity(selection, summary, expected)
                 staging.commit(manifest.Manifest("data"))
-        _check_identity(paths, summary, expected)
+        _check_identity(selection, summary, expected)
         for line in summary["report"]:
             self.note(line)
+        for line in summary.get("warnings", ()):
+            self.warn(line)
         return Dataset(
             folder,
             summary["samples"],
             summary["identity"],
-            tuple(files),
+            selection.names,
             summary["longest"]["sample"],
             summary["targets"],
+            tuple(summary.get("stop_ids", ())),
         )
 
-    def _settings(self) -> Json:
-        tokenizer = self.tokenizer
+    def _stored(self, selection: Selection, folder: Path) -> Json | None:
+        """Return the summary of the samples in `folder`, if they are whole and still apply."""
+        if not folder.is_dir() or integrity.check(Checkpoint(folder, None, str(folder), folder)):
+            return None
+        summary = jsonfile.read(folder / "summary.json")
+        inputs, absent = summary["inputs"], [p for p in selection.paths if not p.is_file()]
+        if not absent:
+            return summary if inputs == self._inputs(selection) else None
+        if (inputs["names"], inputs["settings"]) != (
+            selection.short_names,
+            self._settings(selection),
+        ):
+            return None
+        self.note(f"{absent[0]} is gone, so the run's tokenized copy of it is used.")
+        return summary
+
+    def _settings(self, selection: Selection) -> Json:
+        rules, tokenizer, config = self.rules, self.rules.tokenizer, self.rules.config
         described = repr(
             (sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.eos_token)
         )
-        digest = new_hash(described.encode(errors="backslashreplace")).hexdigest()
-        return {
-            "tokenizer": digest,
-            "max_length": self.max_length,
-            "too_long": self.config.too_long,
-            "columns": self.config.columns,
+        settings = {
+            "tokenizer": new_hash(described.encode(errors="backslashreplace")).hexdigest(),
+            "max_length": rules.max_length,
+            "too_long": config.too_long,
+            "columns": config.columns,
+            **selection.settings,
+        }
+        if rules.encoding.version == 1:
+            return settings
+        return settings | {
+            "encoding": rules.encoding.identity(""),
+            "train_on": config.train_on,
+            "chat_template_kwargs": config.chat_template_kwargs,
         }
 
-    def _inputs(self, paths: list[Path]) -> Json:
-        hashes = [file_hash(Source.at(path)) for path in paths]
+    def _inputs(self, selection: Selection) -> Json:
         return {
-            "names": [path.name for path in paths],
-            "hashes": hashes,
-            "settings": self._settings(),
+            "names": selection.short_names,  # that of a dataset on the Hub has its commit
+            "hashes": [file_hash(Source.at(path)) for path in selection.paths],
+            "settings": self._settings(selection),
         }
 
-    def _write(self, paths: list[Path], staging: Staging) -> Json:
-        sources, counts = [Source.at(path) for path in paths], Counter[str]()
-        report: list[str] = []
-        longest = {"sample": 0, "tokens": 0}
-        identity, inputs, encoder = (
-            new_hash(),
-            self._inputs(paths),
-            Encoder(self.tokenizer),
-        )
+    def _write(self, selection: Selection, staging: Staging) -> Json:
+        sources, inputs = [Source.at(path) for path in selection.paths], self._inputs(selection)
+        tokenizing, digest = Tokenizing(self.rules, selection), new_hash()
+        longest, start = {"sample": 0, "tokens": 0}, 0
+        samples = enumerate(tokenizing.samples())
         with staging.create("tokens.bin") as token_file, staging.create("index.bin") as index_file:
-            for number, path in enumerate(paths):
-                rendered = self._render(path, encoder, report)
-                while batch := list(itertools.islice(rendered, _BATCH)):
-                    kept, records = [], []
-                    for (line, _), whole in zip(
-                        batch, encoder.encode([each for _, each in batch]), strict=True
-                    ):
-                        tokens, is_long = whole[: self.max_length], len(whole) > self.max_length
-                        targets = int(np.count_nonzero(tokens >= TARGET))
-                        counts.update(rows=1, long=is_long)
-                        if is_long and self.config.too_long == "drop":
-                            continue
-                        if not targets:
-                            counts["idle"] += 1
-                            continue
-                        if (
-                            self.vocabulary
-                            and (highest := int((tokens & (TARGET - 1)).max())) >= self.vocabulary
-                        ):
-                            raise rows.bad_row(
-                                path,
-                                line,
-                                f"its token {highest} has no row in the model's embedding",
-                                "Use a model and a tokenizer that belong together.",
-                            )
-                        records.append(
-                            _RECORD.pack(counts["tokens"], len(tokens), targets, number, line)
-                        )
-                        if len(tokens) > longest["tokens"]:
-                            longest = {"sample": counts["samples"], "tokens": len(tokens)}
-                        kept.append(tokens.astype("<u4").tobytes())
-                        identity.update(len(tokens).to_bytes(4, "little") + kept[-1])
-                        counts.update(samples=1, tokens=len(tokens), targets=targets)
-                    token_file.write(b"".join(kept))
-                    index_file.write(b"".join(records))
+            while batch := list(itertools.islice(samples, _SAMPLES_A_WRITE)):
+                kept, records = [], []
+                for number, (tokens, targets, file, line) in batch:
+                    records.append(_RECORD.pack(start, len(tokens), targets, file, line))
+                    if len(tokens) > longest["tokens"]:
+                        longest = {"sample": number, "tokens": len(tokens)}
+                    kept.append(tokens.astype("<u4").tobytes())
+                    digest.update(len(tokens).to_bytes(4, "little") + kept[-1])
+                    start += len(tokens)
+                token_file.write(b"".join(kept))
+                index_file.write(b"".join(records))
         for source in sources:  # or the hashes would vouch for other samples
             if not source.is_unchanged:
                 raise changed(source.path)
-        fate = "dropped" if self.config.too_long == "drop" else "cut"
-        tally = (
-            f"{wording.count(counts['rows'], 'sample')}: {counts['long']:,} longer than "
-            f"{self.max_length:,} tokens ({fate}), {counts['idle']:,} left with no target "
-            "(dropped)"
-        )
-        names = wording.some(path.name for path in paths)
-        if not counts["samples"]:
-            fix = "Check that the rows have answers, and that max_length leaves room for them."
-            raise CkptError(
-                "nothing-to-train", f"No sample of {names} has a target token. Of {tally}.", fix
-            )
-        report.append(
-            f"{names}: {tally}. {counts['samples']:,} remain, with {counts['targets']:,} targets "
-            f"in {counts['tokens']:,} tokens."
-        )
         summary = {
             "inputs": inputs,
-            "samples": counts["samples"],
-            "targets": counts["targets"],
+            "samples": tokenizing.counts["samples"],
+            "targets": tokenizing.counts["targets"],
             "longest": longest,
-            "identity": identity.hexdigest(),
-            "report": report,
+            "identity": self.rules.encoding.identity(digest.hexdigest()),
+            "report": tokenizing.report,
+            "warnings": tokenizing.warnings,
+            "stop_ids": tokenizing.stop_ids,
         }
         staging.put("summary.json", jsonfile.encode(summary))
         return summary
 
-    def _render(
-        self, path: Path, encoder: Encoder, report: list[str]
-    ) -> Iterator[tuple[int, Rendered]]:
-        readings: dict[tuple[str, ...], dict[str, str]] = {}
-        for line, row in rows.read(path):
-            try:
-                if (names := tuple(row)) not in readings:
-                    readings[names] = samples.recognise(names, self.config.columns)
-                    reading = _describe(path, names, readings[names], encoder)
-                    if reading not in report and len(report) < 20:
-                        report.append(reading)
-                yield line, encoder.render(samples.interpret(row, readings[names]))
-            except BadSample as error:
-                raise rows.bad_row(path, line, *error.args) from None
 
-
-def _describe(path: Path, names: Sequence[str], parts: dict[str, str], encoder: Encoder) -> str:
-    used = ", ".join(
-        name if name == part else f"{name} as the {part}" for part, name in parts.items()
-    )
-    ignored = sorted(name for name in names if name not in parts.values())
-    text = f"{path.name}: reading {used}" + (
-        f"; ignoring {wording.some(ignored, 6)}" if ignored else ""
-    )
-    if "text" not in parts and not encoder.has_template:
-        text += ". The model has no chat template, so a newline joins prompt and response"
-    return text + "."
-
-
-def _check_identity(paths: list[Path], summary: Json, expected: str | None) -> None:
+def _check_identity(selection: Selection, summary: Json, expected: str | None) -> None:
     if expected not in (None, summary["identity"]):
         raise CkptError(
             "data-changed",
-            f"{wording.some(paths)} no longer gives the samples that the run was trained on: the "
-            "data, the tokenizer or a setting such as max_length has changed. Samples would be "
-            "repeated or skipped.",
+            f"{wording.some(selection.names)} no longer gives the samples that the run was "
+            "trained on: the data, the tokenizer or a setting such as max_length has changed. "
+            "Samples would be repeated or skipped.",
             "Restore it, or start a new run with continue_from.\nTo go on regardless, add "
             "--allow data-changed",
         )

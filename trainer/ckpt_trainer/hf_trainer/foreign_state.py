@@ -130,6 +130,7 @@ def _from_optimizer_file(strategy: Strategy, source: Checkpoint) -> tuple[Adam, 
         if not states or any(set(state) != {"step", *MOMENTS} for state in states.values()):
             held = wording.some(sorted({str(key) for each in states.values() for key in each}), 6)
             raise _unproven(source, f"its optimizer is not plain Adam (it keeps {held})")
+        groups = [group for group in groups if group["params"]]  # ms-swift leaves those out
         named, proof = _parameter_names(groups, strategy, source)
         placed = [
             (name, states[index], group)
@@ -154,11 +155,11 @@ def _parameter_names(
 ) -> tuple[list[list[str]], str]:
     recorded = source.manifest.foreign if source.manifest else None
     if recorded and recorded.parameter_names:
-        names = [list(group) for group in recorded.parameter_names]
+        names = [list(group) for group in recorded.parameter_names if group]
         return names, "its ckpt.json names each parameter"
     if all("param_names" in group for group in groups):
         return [group["param_names"] for group in groups], "its optimizer names each parameter"
-    expected = _groups_of_trainer(strategy.model, strategy.shapes)
+    expected = [names for names in _groups_of_trainer(strategy.model, strategy.shapes) if names]
     sizes = [len(group["params"]) for group in groups]
     if sizes != [len(names) for names in expected] or len({g["lr"] for g in groups}) > 1:
         raise _unproven(

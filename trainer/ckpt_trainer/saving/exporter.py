@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,27 @@ from ckpt.formats.ranks.training_state import SavedState
 from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
 from ckpt.model import modelconfig, tokenizer
+from ckpt.planning.companions import generation
 from ckpt.planning.companions.collect import Companions
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Manifest
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.setup.origin import CONTINUED, Origin
+from ckpt_trainer.setup.vocabulary import Vocabulary
 from ckpt_trainer.strategies import tensors
 from ckpt_trainer.strategies.strategy import Strategy, compute_dtype
+
+Files = Mapping[str, bytes | Source]
 
 
 class WeightExporter:
     def __init__(
-        self, strategy: Strategy, config: TrainConfig, folder: Path, origin: Origin
+        self,
+        strategy: Strategy,
+        config: TrainConfig,
+        folder: Path,
+        origin: Origin,
+        vocabulary: Vocabulary,
     ) -> None:
         """`folder` is what the model was loaded from. It may be gone by the time of a save."""
         model, self._config = strategy.model, config
@@ -40,9 +49,7 @@ class WeightExporter:
             state.update(_frozen_extras(live, config, state))
             files = _tokenizer_files(folder)
             if origin.tokenizer_home:
-                own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
-                files = {name: file for name, file in files.items() if not name.startswith(own)}
-                files |= _tokenizer_files(origin.tokenizer_home)
+                files = _with_tokenizer(files, _tokenizer_files(origin.tokenizer_home))
             files[filenames.ADAPTER_CONFIG] = _adapter_config(model, origin)
         else:
             # A tied weight is stored under its first name only.
@@ -56,6 +63,10 @@ class WeightExporter:
             every = companions.output.files
             files = {n: f for n, f in every.items() if not filenames.may_hold_tensors(n)}
             files[filenames.CONFIG] = _model_config(model, folder, compute_dtype(config))
+        if vocabulary.files:
+            files = _with_tokenizer(files, vocabulary.files)
+        if stopping := _generation_config(files, folder, vocabulary.stop_ids):
+            files[filenames.GENERATION_CONFIG] = stopping
         if config.chat_template:
             files[tokenizer.TEMPLATE] = config.chat_template.encode()
         self._files = {n: f if isinstance(f, bytes) else f.read_bytes() for n, f in files.items()}
@@ -114,6 +125,28 @@ def other_parameters(checkpoint: Checkpoint, name: str) -> CkptError:
 def _tokenizer_files(folder: Path) -> dict[str, bytes | Source]:
     names = (*tokenizer.Tokenizer(folder).file_names(), filenames.GENERATION_CONFIG)
     return {name: Source.at(folder / name) for name in names if (folder / name).is_file()}
+
+
+def _with_tokenizer(files: Files, other: Files) -> dict[str, bytes | Source]:
+    """Replace the tokenizer's settings as a set, since its files override one another."""
+    own = (*tokenizer.SETTINGS_FILES, *tokenizer.TEMPLATE_FILES)
+    return {**{name: file for name, file in files.items() if not name.startswith(own)}, **other}
+
+
+def _generation_config(files: Files, folder: Path, stop_ids: Sequence[int]) -> bytes | None:
+    """Return generation settings that also stop at these tokens, unless the present ones do."""
+    if not stop_ids:
+        return None
+    saved = files.get(filenames.GENERATION_CONFIG)
+    settings = derived = generation.derived_from(jsonfile.read(folder / filenames.CONFIG))
+    if saved is not None:
+        settings = json.loads(saved) if isinstance(saved, bytes) else jsonfile.read(saved.path)
+    known = tokenizer.stop_ids(settings, derived)
+    if not (added := [n for n in stop_ids if n not in known]):
+        return None
+    # With this flag, transformers 4 would let config.json overrule the file.
+    settings.pop("_from_model_config", None)
+    return jsonfile.encode({**settings, "eos_token_id": [*known, *added]})
 
 
 def _frozen_extras(

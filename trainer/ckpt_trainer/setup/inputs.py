@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,20 +11,20 @@ from ckpt.adapters.config import LoraConfig
 from ckpt.checks import resuming
 from ckpt.checks.guard import Guard
 from ckpt.errors import CkptError
-from ckpt.formats import filenames
+from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
-from ckpt.model import libraries, modelconfig
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.config import config_file, deepspeed_config
 from ckpt_trainer.config.settings import TrainConfig
-from ckpt_trainer.data.store import Dataset, Preparation
+from ckpt_trainer.data.store import Dataset
 from ckpt_trainer.hf_trainer import saves, takeover
 from ckpt_trainer.job import Job, Note, Takeover
-from ckpt_trainer.setup import model, origin, run_folder
+from ckpt_trainer.setup import model, origin, run_folder, tokens
 from ckpt_trainer.setup.origin import Origin
 from ckpt_trainer.setup.run_folder import Claim
+from ckpt_trainer.setup.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,15 @@ class Inputs:
     eval_data: Dataset | None
     pad_id: int
     deepspeed: Json  # its settings
+    vocabulary: Vocabulary
 
 
 def prepare(
-    job: Job, claim: Claim, checkpoint: Checkpoint | None, ranks: int, note: Note
+    job: Job, claim: Claim, checkpoint: Checkpoint | None, ranks: int, note: Note, warn: Note
 ) -> Inputs:
     config, folder, guard = job.config, Path(job.config.output_dir), Guard(job.allow)
     saved = checkpoint.training if checkpoint else None
+    config = tokens.with_pinned_data(config, saved)
     if checkpoint and saved:
         config = run_folder.reconciled(config, saved, note)
         if not job.weights_only:
@@ -50,8 +53,10 @@ def prepare(
         note(f"{folder} has no checkpoint yet, so it starts at step 1.")
     if job.takeover:
         _check_takeover(job.takeover, job.weights_only, guard, note)
-    if config.lora is not None:
-        _note_if_unmergeable(config, note)
+    for text in lora_warnings(config):
+        note(f"Warning: {text}")
+    for text in length_warnings(config):
+        warn(text)
     if checkpoint and checkpoint.manifest and saved and not config.is_lora:
         start = Origin(
             saved.start, checkpoint.manifest.lineage, str(checkpoint.folder)
@@ -75,32 +80,34 @@ def prepare(
     if job.takeover:
         takeover.refuse_untrainable(job.takeover.checkpoint, settings)
     deepspeed = deepspeed_config.resolve(config, ranks, settings) if config.stage else {}
-    with libraries.quiet():
-        tokenizer = model.load_tokenizer(
-            start.tokenizer_home or source.folder, config, job.trust_remote_code
-        )
-    longest = config.longest_sample(settings)
-    preparation = Preparation(
-        config, tokenizer, longest, modelconfig.vocabulary_size(settings), note
+    homes = [*filter(None, [start.tokenizer_home]), source.folder]
+    continued = folder / filenames.PARENTS / origin.CONTINUED / filenames.ADAPTER_CONFIG
+    rules, vocabulary = tokens.rules_for(
+        config,
+        saved,
+        homes,
+        settings,
+        jsonfile.read_optional(continued) or {},
+        job.trust_remote_code,
     )
     expected = saved.data if saved and "data-changed" not in guard.allow else None
-    tokenized = folder / filenames.TOKENIZED
-    data = preparation.prepare(config.train_file, tokenized / "train", expected)
-    if saved and data.identity != saved.data:
+    samples = tokens.prepare(rules, vocabulary, expected, note, warn)
+    if not saved:
+        tokens.show_first(samples.train, rules, note)
+    elif samples.train.identity != saved.data:
         note("Warning: the data has changed, so samples may be repeated or skipped.")
-    eval_data = (
-        preparation.prepare(config.eval_file, tokenized / "eval") if config.eval_file else None
-    )
+    tokenizer = rules.tokenizer
     pad_id = next((n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id) if n is not None), 0)
-    pad_id = pad_id if pad_id < (preparation.vocabulary or pad_id + 1) else 0
+    pad_id = pad_id if pad_id < (rules.vocabulary or pad_id + 1) else 0
     return Inputs(
         config,
         saved.run if saved else secrets.token_hex(8),
         start,
-        data,
-        eval_data,
+        samples.train,
+        samples.eval,
         pad_id,
         deepspeed,
+        samples.vocabulary,
     )
 
 
@@ -125,15 +132,23 @@ def _check_same_stages(start: Origin, checkpoint: Checkpoint | None) -> None:
         raise CkptError("stage-missing", message, f"Restore the run's {filenames.PARENTS} folder.")
 
 
-def _note_if_unmergeable(config: TrainConfig, note: Note) -> None:
+def length_warnings(config: TrainConfig) -> Iterator[str]:
+    if config.max_steps and config.num_train_epochs != 1:
+        yield (
+            f"num_train_epochs={config.num_train_epochs:g} has no effect, since "
+            f"max_steps={config.max_steps} overrules it. To go by epochs, add max_steps=null."
+        )
+
+
+def lora_warnings(config: TrainConfig) -> Iterator[str]:
+    """Yield the reasons why `ckpt merge` would refuse the adapter."""
+    if config.lora is None:
+        return
     model.lora_config(config)  # wrong options fail now, and not after the model has loaded
     described = LoraConfig(config_file.as_json(config)["lora"], "`lora` in the config")
     if method := described.base_altering_init:
-        note(
-            f"Warning: {method} changes the base, so `ckpt merge` will not take this adapter as "
-            "it is."
-        )
+        yield f"{method} changes the base, so `ckpt merge` will not take this adapter as it is."
     try:
         described.check_mergeable()
     except CkptError as error:
-        note(f"Warning: {error.message}")
+        yield error.message

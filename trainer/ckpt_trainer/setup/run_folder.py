@@ -23,7 +23,7 @@ from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Job, Note
 
 # A resume that changed these would no longer be the same run.
-_FIXED = ("lora", "seed", "shuffle")
+_FIXED = ("lora", "seed", "shuffle", "new_special_tokens")
 _SETUP = (filenames.PARENTS, filenames.TOKENIZED)
 
 
@@ -37,9 +37,8 @@ class Claim:
 def claimed(job: Job, note: Note) -> Iterator[Claim]:
     """Lock the run folder. If the run never gets to its first step, it is left as it was found."""
     folder = Path(job.config.output_dir)
-    existed, was_claimed = os.path.lexists(folder), (folder / filenames.RUN_LOCK).exists()
-    if existed:
-        _check_usable(folder, job.resume, was_claimed)
+    existed = os.path.lexists(folder)
+    check_usable(folder, job.resume)
     with contextlib.ExitStack() as stack:
         try:
             disk.make_folder(folder)
@@ -121,7 +120,9 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
     """The config to resume with, its inputs found again if they moved together with the run."""
     folder, now = Path(config.output_dir), config_file.as_json(config)
     stages = [(len(each["after"]), bool(each["continue_from"])) for each in (now, saved.config)]
-    fixed = [key for key in _FIXED if now[key] != saved.config[key]]
+    # As it would be read today: an older run lacks the newer keys.
+    then = config_file.overridden({"new_special_tokens": [], **saved.config}, ())
+    fixed = [key for key in _FIXED if now[key] != then[key]]
     if stages[0] != stages[1]:
         fixed.append("after or continue_from")
     if fixed:
@@ -134,7 +135,7 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
             "Restore it, or start a new run with `after` or `continue_from`.",
         )
     ignored = ("output_dir", "after", "continue_from")  # the stages were pinned at the start
-    for key, before in saved.config.items():
+    for key, before in then.items():
         if key not in ignored and now.get(key, before) != before:
             note(f"{key} is now {now[key]!r}, and was {before!r}.")
 
@@ -162,7 +163,11 @@ def set_aside_later(folder: Path, step: int, note: Note) -> None:
                 note(f"Warning: {link} still names {home.name}, and no longer leads to it.")
 
 
-def _check_usable(folder: Path, may_resume: bool, was_claimed: bool) -> None:
+def check_usable(folder: Path, may_resume: bool) -> None:
+    """Refuse an output_dir that holds something which the run would replace."""
+    if not os.path.lexists(folder):
+        return
+    was_claimed = (folder / filenames.RUN_LOCK).exists()
     if not folder.is_dir():
         raise CkptError("output-exists", f"{folder} is not a folder.", "Choose another output_dir.")
     run = runs.Run.at(folder)

@@ -1,0 +1,169 @@
+"""Rows as a stream of tokenized samples, with an account of what happened to them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckpt import wording
+from ckpt.errors import CkptError
+from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.data import columns, rows
+from ckpt_trainer.data.cells import BadSample, without_nulls
+from ckpt_trainer.data.concerns import Concern, Concerns
+from ckpt_trainer.data.encoding import Encoder, Encoding
+from ckpt_trainer.data.first_encoding import FirstEncoder
+from ckpt_trainer.data.pieces import TARGET, Tokens
+from ckpt_trainer.data.selection import Selection
+
+_BATCH = 256
+_MOST_READINGS = 20
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    """All that decides which tokens a row gives."""
+
+    config: TrainConfig
+    tokenizer: Any
+    max_length: int
+    vocabulary: int | None  # the rows of the model's embedding
+    stops: Collection[str]  # the tokens at which its generation ends
+    encoding: Encoding
+
+
+class Tokenized(NamedTuple):
+    tokens: Tokens
+    targets: int
+    file: int
+    line: int
+
+
+class Tokenizing:
+    """One pass over the rows. Its counts and warnings are complete when the pass has ended."""
+
+    def __init__(self, rules: TokenRules, selection: Selection) -> None:
+        self._rules, self._selection = rules, selection
+        self._is_first = rules.encoding.version == 1
+        self._encoder: Any = (
+            FirstEncoder(rules.tokenizer, rules.encoding.day)
+            if self._is_first
+            else Encoder(rules.tokenizer, rules.config, rules.stops, rules.encoding.day)
+        )
+        self._concerns = Concerns()
+        self._readings: list[str] = []
+        self.counts = Counter[str]()
+
+    def samples(self) -> Iterator[Tokenized]:
+        rendered, counts = self._render(), self.counts
+        while batch := list(itertools.islice(rendered, _BATCH)):
+            encoded = self._encoder.encode([sample for _, _, sample in batch])
+            for (file, line, _), whole in zip(batch, encoded, strict=True):
+                if sample := self._kept(whole, file, line):
+                    counts["samples"] += 1
+                    counts["tokens"] += len(sample.tokens)
+                    counts["targets"] += sample.targets
+                    yield sample
+        if not counts["samples"]:
+            message = f"No sample of {self._selection.title} has a target token. Of {self._tally}."
+            fix = "Check that the rows have answers, and that max_length leaves room for them."
+            raise CkptError("nothing-to-train", " ".join([message, *self.warnings]), fix)
+
+    def is_first_example(self, sample: Tokenized) -> bool:
+        place = rows.place(self._selection.names[sample.file], sample.line)
+        return self._concerns.is_first_example(place)
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._concerns.warnings()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens with which the answers end."""
+        stops = filter(None, self._encoder.stop_tokens)
+        return sorted(map(self._rules.tokenizer.convert_tokens_to_ids, stops))
+
+    @property
+    def report(self) -> list[str]:
+        counts, title = self.counts, self._selection.title
+        lines = list(self._readings)
+        if counts["split"]:
+            lines.append(
+                f"{title}: the chat template rewrites earlier turns, so "
+                f"{wording.count(counts['split'], 'row')} became {counts['parts']:,} samples. In "
+                "each, an answer has the prompt that it would have at inference."
+            )
+        remain = f"{counts['samples']:,} remain, with {counts['targets']:,} targets"
+        return [*lines, f"{title}: {self._tally}. {remain} in {counts['tokens']:,} tokens."]
+
+    @property
+    def _tally(self) -> str:
+        counts = self.counts
+        fate = "dropped" if self._rules.config.too_long == "drop" else "cut"
+        return (
+            f"{wording.count(counts['made'], 'sample')}: {counts['long']:,} longer than "
+            f"{self._rules.max_length:,} tokens ({fate}), {counts['idle']:,} left with no target "
+            "(dropped)"
+        )
+
+    def _kept(self, whole: Tokens, file: int, line: int) -> Tokenized | None:
+        rules, tokens = self._rules, whole[: self._rules.max_length]
+        if len(whole) > len(tokens):
+            self.counts["long"] += 1
+            if rules.config.too_long == "drop":
+                self._notice(file, line, Concern.TOO_LONG, f"{len(tokens):,}")
+                return None
+            if whole[len(tokens) :].max() >= TARGET:
+                self._notice(file, line, Concern.CUT, f"{len(tokens):,}")
+        if not (targets := int(np.count_nonzero(tokens >= TARGET))):
+            self.counts["idle"] += 1
+            return None
+        if rules.vocabulary and (highest := (tokens & (TARGET - 1)).max()) >= rules.vocabulary:
+            raise rows.bad_row(
+                self._selection.names[file],
+                line,
+                f"its token {highest} has no row in the model's embedding",
+                "Use a model and a tokenizer that belong together.",
+            )
+        return Tokenized(tokens, targets, file, line)
+
+    def _notice(self, file: int, line: int, concern: Concern, detail: str = "") -> None:
+        self._concerns.add(rows.place(self._selection.names[file], line), concern, detail)
+
+    def _render(self) -> Iterator[tuple[int, int, Any]]:
+        names, counts = self._selection.names, self.counts
+        has_false_nulls = [rows.is_columnar(name) and not self._is_first for name in names]
+        readings: dict[tuple[object, ...], dict[str, str]] = {}
+        for file, line, row in self._selection.rows():
+            try:
+                if (key := (file, *row)) not in readings:
+                    readings[key] = columns.recognise(tuple(row), self._rules.config.columns)
+                    self._describe(file, tuple(row), readings[key])
+                cells = without_nulls(row) if has_false_nulls[file] else row
+                notice = functools.partial(self._notice, file, line)
+                made = self._encoder.render(cells, readings[key], notice)
+            except BadSample as error:
+                raise rows.bad_row(names[file], line, *error.args) from None
+            counts["rows"] += 1
+            counts["made"] += len(made) or 1
+            counts["idle"] += not made
+            if len(made) > 1:
+                counts.update(split=1, parts=len(made))
+            for sample in made:
+                yield file, line, sample
+
+    def _describe(self, file: int, names: Sequence[str], parts: dict[str, str]) -> None:
+        used = (name if name == part else f"{name} as the {part}" for part, name in parts.items())
+        text = f"{self._selection.short_names[file]}: reading {', '.join(used)}"
+        if ignored := sorted(name for name in names if name not in parts.values()):
+            text += f"; ignoring {wording.some(ignored, 6)}"
+        if "text" not in parts and not self._rules.tokenizer.chat_template:
+            text += ". The model has no chat template, so a newline joins prompt and response"
+        if f"{text}." not in self._readings and len(self._readings) < _MOST_READINGS:
+            self._readings.append(f"{text}.")
