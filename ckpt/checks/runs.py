@@ -68,7 +68,7 @@ def _step_jump(history: History) -> str | None:
 def _rate_jump(history: History) -> str | None:
     rates = history.series("learning_rate")
     peak = max((rate for _, rate in rates), default=0)
-    falls = (a - b for (_, a), (_, b) in itertools.pairwise(rates) if a == peak and b < a)
+    falls = (a - b for (_, a), (_, b) in itertools.pairwise(rates) if b < a)
     first_fall = next(falls, 0)
     for (_, earlier), (_, last), (step, rate), (_, later) in zip(
         rates, rates[1:], rates[2:], rates[3:], strict=False

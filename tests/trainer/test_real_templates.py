@@ -8,6 +8,7 @@ import pytest
 
 from ckpt_trainer import TrainConfig
 from ckpt_trainer.data import preview
+from ckpt_trainer.data.cells import BadSample
 from ckpt_trainer.data.concerns import Concern
 from ckpt_trainer.data.encoding import Encoder
 from ckpt_trainer.data.pieces import TARGET
@@ -84,6 +85,10 @@ class Reader:
 def test_the_targets_are_what_the_model_must_produce_or_a_warning_says_why_not(name):
     read = Reader(name)
     for kind, (messages, wanted) in ROWS.items():
+        if kind == "plain" and name in ("gemma", "mistral_v3"):  # which refuse a system message
+            with pytest.raises(BadSample, match="rejects it"):
+                read(messages)
+            continue
         _, targets, concerns = read(messages)
         found = re.findall(r"(?:RULE|ASK|WHY|SAY|VALUE|RESULT)\d", "".join(targets))
         kept = [

@@ -130,9 +130,9 @@ def test_a_formatted_prompt_is_not_formatted_again(end, read):
 
 
 def test_sentencepiece_gets_no_second_space_and_no_second_start(read):
-    words = ["<s>", "</s>", "▁", ":", "\n", "Q", "A", "a", "b", "▁a", "▁b", "▁Q"]
+    words = ["<s>", "</s>", "▁", ":", "\n", "Q", "A", "a", "b", "▁a", "▁b", "▁Q", "<unk>"]
     merges = [("▁", letter) for letter in "abQ"]
-    core = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, merges))
+    core = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, merges, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     core.decoder = decoders.Metaspace(prepend_scheme="first")
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
