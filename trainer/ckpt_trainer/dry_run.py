@@ -27,7 +27,7 @@ from ckpt_trainer.failures import blamed_on
 from ckpt_trainer.job import Job
 from ckpt_trainer.memory import estimating
 from ckpt_trainer.saving import metrics
-from ckpt_trainer.setup import inputs, model, older_runs, run_folder, tokens, vocabulary
+from ckpt_trainer.setup import inputs, model, model_name, older_runs, run_folder, tokens, vocabulary
 from ckpt_trainer.setup.vocabulary import Vocabulary
 from ckpt_trainer.step import schedule
 from ckpt_trainer.step.schedule import Progress
@@ -85,7 +85,7 @@ def run(job: Job, ranks: int) -> DryRun:
     if saved:
         config = run_folder.reconciled(config, saved, notes.append)
     warnings = [*inputs.lora_warnings(config), *inputs.length_warnings(config)]
-    folder = _without_weights(config.model_name_or_path)
+    folder = _without_weights(model_name.of(config))
     homes, adapter = _stages(config, checkpoint)
     settings = jsonfile.read(folder / CONFIG)
     rules, words = tokens.rules_for(

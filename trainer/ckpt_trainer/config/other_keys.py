@@ -63,7 +63,7 @@ _WITHOUT_A_KEY = {
     "Remove it: a run is never overwritten.": "overwrite_output_dir",
     "Remove it: it is not needed here.": """
         do_train do_eval overwrite_cache preprocessing_num_workers dataloader_num_workers plot_loss
-        dataset_num_proc ddp_timeout save_only_model use_hf model_type load_from_cache_file
+        dataset_num_proc save_only_model use_hf model_type load_from_cache_file
         run_name logging_dir model_author model_name streaming remove_unused_columns
         """,
 }
