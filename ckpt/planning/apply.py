@@ -82,6 +82,7 @@ def _apply(draft: Draft, adapter: Adapter) -> tuple[ParameterMap, list[str]]:
     parameters = matching.match(draft, adapter)
     stage = _Stage(draft, adapter, parameters)
     stage.replace_saved()
+    stage.add_token_rows()
     for tokens in adapter.tokens:
         stage.assign_tokens(tokens)
     for layer in adapter.layers:
@@ -129,7 +130,34 @@ class _Stage:
         if sizes:
             heads.resize_vocabulary(self._draft, self._adapter.name, self._parameters, sizes.pop())
 
+    def add_token_rows(self) -> None:
+        """Grow the embedding and the head together, where every new row was trained."""
+        sizes = set()
+        for tokens in self._adapter.tokens:
+            key, *_ = keys = self._keys_of(tokens)
+            shape, needed = self._draft.recipes[key].shape, max(tokens.indices, default=-1) + 1
+            if shape[1:] != tokens.rows.shape[1:]:
+                raise self.placement.mismatch(key, shape, (shape[0], *tokens.rows.shape[1:]))
+            if needed > shape[0]:
+                new_rows = sum(index >= shape[0] for index in tokens.indices)
+                if shape[0] != self._vocabulary or new_rows != needed - shape[0]:
+                    raise self.placement.mismatch(key, shape, (needed, shape[1]))
+                for each in keys:
+                    heads.resize(self._draft, each, (needed, shape[1]))
+                sizes.add(needed)
+        if sizes:
+            heads.resize_vocabulary(self._draft, self._adapter.name, self._parameters, max(sizes))
+
     def assign_tokens(self, tokens: TokenRows) -> None:
+        rows = range(max(tokens.indices, default=-1) + 1)
+        update, recipes = (
+            AssignTokens(rows, tokens.indices, Factor.of(tokens.rows)),
+            self._draft.recipes,
+        )
+        for key in self._keys_of(tokens):
+            recipes[key] = recipes[key].then(update, recipes[key].shape[1])
+
+    def _keys_of(self, tokens: TokenRows) -> list[str]:
         key = self.placement.find(f"{tokens.module}.weight").key
         if key is None:
             message = f"{self._adapter.name} trains rows of {tokens.module}, which is stored split."
@@ -138,21 +166,7 @@ class _Stage:
         # They are stored for the embedding alone, and a tied head shows them too.
         own = {self.placement.find(f"{t.module}.weight").key for t in self._adapter.tokens}
         own |= {k for saved, k in self._keys.items() if saved.is_private}
-        keys = [key, *(other for other in self.ties.sharing(key) if other not in own)]
-
-        shape, needed = self._draft.recipes[key].shape, max(tokens.indices, default=-1) + 1
-        if shape[1:] != tokens.rows.shape[1:]:
-            raise self.placement.mismatch(key, shape, (shape[0], *tokens.rows.shape[1:]))
-        if needed > shape[0]:
-            all_trained = sum(index >= shape[0] for index in tokens.indices) == needed - shape[0]
-            if shape[0] != self._vocabulary or not all_trained:
-                raise self.placement.mismatch(key, shape, (needed, shape[1]))
-            for each in keys:
-                heads.resize(self._draft, each, (needed, shape[1]))
-            heads.resize_vocabulary(self._draft, self._adapter.name, self._parameters, needed)
-        update = AssignTokens(range(needed), tokens.indices, Factor.of(tokens.rows))
-        for each in keys:
-            self._draft.recipes[each] = self._draft.recipes[each].then(update, shape[1])
+        return [key, *(other for other in self.ties.sharing(key) if other not in own)]
 
     def _replace(self, key: str, saved: FullTensor) -> None:
         recipes, tensor = self._draft.recipes, saved.tensor

@@ -57,6 +57,8 @@ def extend(
     rows = modelconfig.vocabulary_size(settings)
     needed = max((*new_ids, *_trained_ids(adapter)), default=-1) + 1
     _check_possible(config, grows=bool(rows and needed > rows))
+    if rows and new_ids:  # a row between would be neither in the base nor in the adapter
+        new_ids = tuple(sorted({*new_ids, *range(rows, needed)}))
     return Vocabulary(
         rows and max(rows, needed),
         new_ids,
