@@ -1,6 +1,6 @@
-"""Tokenizing 100,000 chat rows, beside the first encoding: python -m benchmarks.tokenizing
+"""Tokenizing 100,000 chat rows: python -m benchmarks.tokenizing [ROUNDS]
 
-Runs of the first release still use that encoding, so it stands for that release here.
+The peer is the first encoding. Runs of the first release still use it, unchanged.
 """
 
 import datetime
@@ -13,13 +13,13 @@ from pathlib import Path
 from benchmarks import harness
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ROWS, _ROUNDS = 100_000, 3
+_ROWS = 100_000
 _WORDS = """
     the a of to and in is that for it with as on be this are or model data answer question because
     which number people water history different important example between, however. 2024 why? first
     """.split()
 # A template of TRL's in place of the model's own, and the answers in a row.
-_CASES = (("", 1), ("", 3), ("qwen3", 1), ("qwen3_5_think", 1), ("deepseek_r1_distill", 1))
+_CASES = (("", 1), ("deepseek_r1_distill", 1), ("qwen3", 3))
 
 
 def write_rows(path: Path, answers: int) -> None:
@@ -57,7 +57,7 @@ def tokenize(version: int, template: str, folder: Path) -> None:
         print(time.perf_counter() - started, file=file)
 
 
-def main() -> None:
+def main(rounds: int = 3) -> None:
     print(harness.prepare())
     print("| Template | Answers in a row | Today | First encoding | Ratio |\n|---|---|---|---|---|")
     for template, answers in _CASES:
@@ -66,7 +66,7 @@ def main() -> None:
             commands = {
                 v: harness.python("benchmarks.tokenizing", v, template, folder) for v in "21"
             }
-            processes = harness.alternate(commands, _ROUNDS, folder, folder / "out")
+            processes = harness.alternate(commands, rounds, folder, folder / "out")
             new, old = (  # without the imports
                 harness.Timing(
                     list(map(float, (folder / f"seconds-{version}").read_text().split())),
@@ -79,7 +79,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[2:]:
         tokenize(int(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
     else:
-        main()
+        main(*map(int, sys.argv[1:]))

@@ -167,6 +167,11 @@ def test_the_switch_that_a_warning_names_keeps_the_reasoning(name, switch, read)
     assert re.search(r"<think>\n?«\n?WHY1\n</think>\n\nSAY1<", text)
 
 
+def test_an_open_thought_is_closed_once_before_a_call():
+    first, _ = Reader("deepseekv3_v5_training", thinking=True)(CALLING)[1]
+    assert first.startswith("</think>\n\n<\uff5ctool")
+
+
 def test_an_answer_about_tags_stays_whole():
     answer = "Use <think> and </think> around it."
     for name in ("qwen3", "deepseek_r1_distill_v2"):

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ckpt_trainer.config.settings import TrainOn
-from ckpt_trainer.data.completions import Prompt
+from ckpt_trainer.data.completions import Completions
 from ckpt_trainer.data.concerns import Concern, Notice
 from ckpt_trainer.data.endings import Closed, Endings
 from ckpt_trainer.data.messages import END_THINK, THINK, Turn
@@ -42,6 +42,7 @@ class ChatRenderer:
             Endings(template, specials, stops, end),
             Omissions(template),
         )
+        self._completions = Completions(template)
         self._header = self._find_header()
         self.used_stops: set[str] = set()
 
@@ -79,7 +80,7 @@ class ChatRenderer:
         wholes = template.render([messages[: n + 1] for n in numbers], tools, False)
         for number, prompt, whole in zip(numbers, prompts, wholes, strict=True):
             turn = turns[number]
-            text = Prompt(template, turns[:number], tools, prompt, notice).completion(turn, whole)
+            text = self._completions.of(turns[: number + 1], tools, prompt, whole, notice)
             yield number, prompt, self._closed(text, turn, notice)
 
     def _choose(self, conversation: Conversation, notice: Notice) -> list[int]:

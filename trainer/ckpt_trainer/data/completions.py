@@ -17,16 +17,51 @@ from ckpt_trainer.data.template import (
     shared_length,
 )
 
+_REMEMBERED = 256
+
+
+class Completions:
+    """Remembers how a plain answer follows a prompt, where that takes several renderings."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._known: dict[object, tuple[str, list[tuple[Concern, str]]]] = {}
+
+    def of(
+        self, turns: Sequence[Turn], tools: Tools, prompt: str, whole: str, notice: Notice
+    ) -> str:
+        """Return what follows the prompt to say the last turn. `whole` has all the turns."""
+        template, earlier, turn = self._template, turns[:-1], turns[-1]
+        is_plain = turn.content and not (turn.reasoning or turn.calls or turn.others)
+        if not is_plain or whole.startswith(prompt):
+            return _Prompt(template, earlier, tools, prompt, notice).completion(turn, whole)
+        key = (bool(tools), prompt[-len(template.opening) :], *(each.role for each in earlier[-3:]))
+        if key not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            concerns: list[tuple[Concern, str]] = []
+
+            def keep(concern: Concern, detail: str = "") -> None:
+                concerns.append((concern, detail))
+
+            asked = _Prompt(template, earlier, tools, prompt, keep)
+            self._known[key] = asked.completion(Turn("assistant", ANSWER)), concerns
+        marked, concerns = self._known[key]
+        for concern, detail in concerns:
+            notice(concern, detail)
+        is_trimmed = turn.content not in whole
+        return marked.replace(ANSWER, turn.content.strip() if is_trimmed else turn.content, 1)
+
 
 @dataclass(slots=True)
-class Prompt:
+class _Prompt:
     template: ChatTemplate
     earlier: Sequence[Turn]
     tools: Tools
     text: str  # as inference renders it
     notice: Notice
 
-    def completion(self, turn: Turn, whole: str) -> str:
+    def completion(self, turn: Turn, whole: str | None = None) -> str:
         """Return the text that follows. `whole` is the template's text with this turn as the last.
 
         Mostly that is the rest of `whole`. But templates are written to show history, and some
@@ -116,7 +151,10 @@ class Prompt:
         is_plain = marked.content and not marked.calls and not marked.others
         whole = plain if is_plain else self.template.text([*self.earlier, marked], self.tools)
         lead = whole[: shared_length(whole, plain.partition(ANSWER)[0])]
-        if not self._opens_thought and lead[-16:].strip() not in self.text[-256:]:
+        if self._opens_thought:  # the caller closes it, so the template's own closing tag goes
+            closing = whole.find(END_THINK, max(0, len(lead) - len(END_THINK) + 1))
+            return whole[closing + len(END_THINK) if closing >= 0 else len(lead) :]
+        if lead[-16:].strip() not in self.text[-256:]:
             self.notice(Concern.PROMPT_DISAGREES)
         return whole[len(lead) :]
 
