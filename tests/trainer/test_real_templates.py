@@ -172,6 +172,11 @@ def test_an_open_thought_is_closed_once_before_a_call():
     assert first.startswith("</think>\n\n<\uff5ctool")
 
 
+def test_empty_reasoning_that_the_row_spells_out_is_trained():
+    answer = "<think>\n\n</think>\n\nSAY1"
+    assert Reader("deepseek_r1_distill_v2")([user("ASK1"), says(answer)])[1] == [answer + EOS]
+
+
 def test_an_answer_about_tags_stays_whole():
     answer = "Use <think> and </think> around it."
     for name in ("qwen3", "deepseek_r1_distill_v2"):

@@ -15,6 +15,7 @@ from ckpt.checks.guard import Guard
 from ckpt.errors import CkptError, plain_errors
 from ckpt.formats import filenames, paths
 from ckpt.formats.paths import PathLike
+from ckpt.model import libraries
 from ckpt.store import locate, runs, trainers
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
@@ -74,7 +75,8 @@ def train(
     if dry_run:
         from ckpt_trainer.dry_run import run  # which imports torch and transformers
 
-        return run(job, max(1, int(os.environ.get("WORLD_SIZE", nproc))))
+        with libraries.hub_kernels(allowed=False):
+            return run(job, max(1, int(os.environ.get("WORLD_SIZE", nproc))))
     return _start(job, nproc, on_event)
 
 

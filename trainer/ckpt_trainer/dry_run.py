@@ -103,7 +103,7 @@ def run(job: Job, ranks: int) -> DryRun:
         warnings += filter(None, [older_runs.difference(rules)])
     progress = Progress.of(config, ranks, train.counts["samples"], saved)
     schedule.learning_rate(config, progress)  # which refuses a wrong option
-    trained = _trained(folder, config, words, job.trust_remote_code)
+    config, trained = _trained(folder, config, words, job.trust_remote_code)
     return DryRun(
         samples=train.counts["samples"],
         eval_samples=sum(each.counts["samples"] for each in passes[1:]),
@@ -183,9 +183,12 @@ def _quantiles(counts: Counter[int], shares: tuple[float, ...]) -> Iterator[int]
 
 def _trained(
     folder: Path, config: TrainConfig, words: Vocabulary, trust_remote_code: bool
-) -> Counter[str]:
-    """Count the parameters that would train by module, on a model that has no values."""
-    config = estimating.with_adapter_found(config, Path(config.output_dir))
+) -> tuple[TrainConfig, Counter[str]]:
+    """Count the parameters that would train by module, on a model that has no values.
+
+    Also returns the config with the LoRA that new tokens need, for the memory estimate.
+    """
+    given, config = config, estimating.with_adapter_found(config, Path(config.output_dir))
     config = replace(config, attn_implementation="eager")  # which needs no GPU and no package
     if config.lora is not None:  # the other ways to start need values
         config = replace(config, lora={**config.lora, "init_lora_weights": True})
@@ -196,13 +199,15 @@ def _trained(
             if words.rows:
                 described.get_text_config().vocab_size = words.rows
             built = model.build_empty(described, config, trust_remote_code, options)
-        config = vocabulary.with_trainable_rows(built, config, words)
+        # The first rows stand in for the new ones, which the estimate's model does not have.
+        words = replace(words, new_ids=tuple(range(len(words.new_ids))))
+        given, config = (vocabulary.with_trainable_rows(built, c, words) for c in (given, config))
         built = model.make_trainable(built, config, Path(config.continue_from or ""))
     counts = Counter[str]()
     for name, parameter in built.named_parameters():
         if parameter.requires_grad:
             counts[_module_of(name)] += parameter.numel()
-    return counts
+    return given, counts
 
 
 def _module_of(parameter: str) -> str:

@@ -32,7 +32,9 @@ class Completions:
     ) -> str:
         """Return what follows the prompt to say the last turn. `whole` has all the turns."""
         template, earlier, turn = self._template, turns[:-1], turns[-1]
-        is_plain = turn.content and not (turn.reasoning or turn.calls or turn.others)
+        is_plain = turn.content and not (
+            turn.reasoning or turn.thought or turn.calls or turn.others
+        )
         if not is_plain or whole.startswith(prompt):
             return _Prompt(template, earlier, tools, prompt, notice).completion(turn, whole)
         key = (bool(tools), prompt[-len(template.opening) :], *(each.role for each in earlier[-3:]))
@@ -90,8 +92,9 @@ class _Prompt:
             return False
         if self._closes_thought and (turn.reasoning or text.lstrip().startswith(THINK)):
             return False
-        if not turn.reasoning:
-            return True
+        if not turn.reasoning:  # empty tags still tell the model not to reason
+            has_own_way = self.template.has_reasoning_field or self._closes_thought
+            return has_own_way or not turn.thought or END_THINK in text
         # Only before the answer, which may well repeat a short reasoning.
         follower = turn.calls[-1]["function"]["name"] if turn.calls else turn.content.strip()
         return turn.reasoning in text[: text.rfind(follower)]

@@ -67,7 +67,7 @@ class Concern(enum.Enum):
         "A turn's `{}` is not followed: only answers can be switched on and off, and all targets "
         "weigh the same"
     )
-    MEDIA_IGNORED = "The column {} is not read: only the text is trained"
+    COLUMN_IGNORED = "The column {} is not read, so what it says has no part in training"
     CUT = "Samples are cut at {} tokens, and lose targets. Raise max_length, or set too_long: drop"
     TOO_LONG = "Samples of more than {} tokens are left out. Raise max_length to keep them"
 

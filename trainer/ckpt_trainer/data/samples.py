@@ -11,7 +11,11 @@ from ckpt_trainer.data.cells import BadSample, Row, as_json, as_list, as_text
 from ckpt_trainer.data.concerns import Concern, Notice
 from ckpt_trainer.data.messages import Turn
 
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+# Unlike an id or a source, these would change what is trained.
+_TELLING = {
+    *"image images video videos audio audios weight loss rejected_response".split(),
+    *messages.REASONING_FIELDS,
+}
 
 
 @dataclass(slots=True)
@@ -24,9 +28,9 @@ class Conversation:
 def interpret(row: Row, parts: Mapping[str, str], notice: Notice) -> Conversation | str | None:
     """Read a row by its recognised columns. A row that is not to be trained gives None."""
     cells = {part: row.get(column) for part, column in parts.items()}
-    for column in _MEDIA:
-        if row.get(column) and column not in parts.values():
-            notice(Concern.MEDIA_IGNORED, column)
+    for column in sorted(_TELLING.intersection(row).difference(parts.values())):
+        if row[column] not in (None, "", []):
+            notice(Concern.COLUMN_IGNORED, column)
     if "text" in parts:
         return as_text(cells["text"], parts["text"])
     if _is_rejected(cells, notice):
@@ -42,7 +46,11 @@ def interpret(row: Row, parts: Mapping[str, str], notice: Notice) -> Conversatio
     kwargs = as_json(cells.get("chat_template_kwargs") or {})
     if not isinstance(kwargs, dict):
         raise BadSample("chat_template_kwargs is not an object")
-    return Conversation(turns, messages.tools(cells.get("tools")), kwargs)
+    tools = cells.get("tools")
+    if tools and "messages" not in parts and not isinstance(as_json(tools), list):
+        notice(Concern.COLUMN_IGNORED, "tools")  # beside a prompt, it may mean anything
+        tools = None
+    return Conversation(turns, messages.tools(tools), kwargs)
 
 
 def _is_rejected(cells: Row, notice: Notice) -> bool:

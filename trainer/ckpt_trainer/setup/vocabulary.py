@@ -29,6 +29,7 @@ class Vocabulary:
     known_stop_ids: tuple[int, ...]  # at which the model's generation ends already
     stop_ids: tuple[int, ...] = ()  # at which it must end after this run
     files: dict[str, bytes] = field(default_factory=dict)  # of the tokenizer, if the run changes it
+    spellings: dict[int, list[int]] = field(default_factory=dict)  # of new tokens, in old ones
 
 
 def extend(
@@ -43,6 +44,9 @@ def extend(
     known = tokenizer_files.stop_ids(*generation, *reversed(modelconfig.text_sections(settings)))
     known += [tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else []
     size = len(tokenizer)
+    spelled = {
+        t: tokenizer(t, add_special_tokens=False).input_ids for t in config.new_special_tokens
+    }
     if config.new_special_tokens:
         tokenizer.add_tokens(list(config.new_special_tokens), special_tokens=True)
     if config.continue_from and len(tokenizer) > size:
@@ -65,6 +69,7 @@ def extend(
         tuple(dict.fromkeys(n for n in known if 0 <= n < size)),
         (tokenizer.eos_token_id,) if config.eos_token else (),
         _saved(tokenizer) if config.new_special_tokens or config.eos_token else {},
+        {tokenizer.convert_tokens_to_ids(token): ids for token, ids in spelled.items()},
     )
 
 
@@ -84,7 +89,7 @@ def stop_warnings(
 
 
 def grow(model: Any, vocabulary: Vocabulary) -> None:
-    """Add rows for new tokens. Each starts as the mean, which barely changes any prediction."""
+    """Add rows for new tokens. Each starts as the mean of the tokens that spelled it so far."""
     if not vocabulary.rows or not _needs_rows(model, vocabulary.rows):
         return
     before = len(model.get_input_embeddings().weight)
@@ -93,6 +98,9 @@ def grow(model: Any, vocabulary: Vocabulary) -> None:
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             for parameter in layer.parameters():
                 parameter[before:] = parameter[:before].mean(dim=0, dtype=torch.float32)
+                for number, ids in vocabulary.spellings.items():
+                    if number >= before and ids and max(ids) < before:
+                        parameter[number] = parameter[ids].mean(dim=0, dtype=torch.float32)
 
 
 def with_trainable_rows(model: Any, config: TrainConfig, vocabulary: Vocabulary) -> TrainConfig:
