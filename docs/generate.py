@@ -23,10 +23,10 @@ CONFIG = """\
 
 <!-- Written by generate.py from trainer/ckpt_trainer/config/settings.py. Edit that instead. -->
 
-A YAML file, with `key=value` or `--key value` overrides on the command line (`lora.r=8` for a nested
-key). An unknown or repeated key is an error, which says what to write for the usual keys of
-LLaMA-Factory and ms-swift. A relative input is looked for in the working directory, and then beside
-the file. `trainer/examples/` has configs to copy.
+A YAML file, with `key=value` or `--key value` overrides on the command line (`lora.r=8` for a
+nested key). An unknown or repeated key is an error, which says what to write for the usual keys of
+LLaMA-Factory and ms-swift. A relative input is looked for in the working directory, and then
+beside the file. `trainer/examples/` has configs to copy.
 
 Under `lora`, the defaults are `r: 16`, a `lora_alpha` of twice the rank and
 `target_modules: all-linear`, so `lora: {}` is enough. Modules may be listed as

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpt import wording
+from ckpt.engine.recipes import AssignTokens, Round
 from ckpt.errors import CkptError
 from ckpt.model import modelconfig
 from ckpt.model.draft import Draft
@@ -85,7 +86,9 @@ def resize_vocabulary(draft: Draft, adapter_name: str, parameters: ParameterMap,
 
 def resize(draft: Draft, key: str, shape: Shape) -> None:
     recipe = draft.recipes[key]
-    if recipe.updates:
+    # These name their rows, which more rows at the end leave where they are.
+    can_grow = all(isinstance(update, AssignTokens | Round) for update in recipe.updates)
+    if recipe.updates and not (can_grow and shape[0] > recipe.shape[0]):
         message = f"One adapter changes {key}, and a later one resizes it without saving it."
         raise CkptError("adapter-unsupported", message, "Merge the adapters one at a time.")
     draft.recipes[key] = replace(recipe, source=recipe.source.resized(*shape))

@@ -7,7 +7,7 @@ import transformers
 import ckpt
 import ckpt_trainer
 from fixtures import chat_templates, tiny, training
-from tests.helpers import needs, refused
+from tests.helpers import assert_same_tensors, needs, refused
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x": 7}'}}
 REPLIES = {
@@ -87,6 +87,21 @@ def test_new_tokens_reach_the_merged_model(kind, tied, settings, tmp_path):
         further = {**settings, "model_name_or_path": base, "lora": None, "max_steps": 1}
         further |= {"continue_from": result.checkpoint, "output_dir": tmp_path / "further"}
         assert ckpt_trainer.train(further).finished
+
+
+def test_each_stage_may_add_tokens(train, tmp_path):
+    needs("peft>=0.18")
+    base = tiny.save_base(tmp_path / "exact", vocab_size=259)
+    first = train("one", model_name_or_path=base, max_steps=3, new_special_tokens=["<x>"])
+    train(model_name_or_path=base, max_steps=3, new_special_tokens=["<y>"], after=first.checkpoint)
+    ckpt.merge(tmp_path / "run", output=tmp_path / "both")
+    ckpt.merge(first.checkpoint, output=tmp_path / "half")
+    ckpt.merge(tmp_path / "run", base=tmp_path / "half", output=tmp_path / "in-turn")
+    assert_same_tensors(tmp_path / "both", tmp_path / "in-turn")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "both")("<x><y>").input_ids == [
+        259,
+        260,
+    ]
 
 
 def test_an_end_of_turn_that_is_no_token_is_named(settings):

@@ -39,11 +39,13 @@ def test_a_share_is_held_out_of_the_first_rows(settings):
 
 def test_a_dataset_on_the_hub_stays_at_its_commit(train, settings, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
+    uneven = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 1}]
+    training.write_jsonl(tmp_path / "train.jsonl", [{"messages": uneven}] * 21)
     head, asked = types.SimpleNamespace(sha="a" * 40), []
 
     def load_dataset(*name, **options):
         asked.append((*name, options))
-        return datasets.Dataset.from_list(training.rows())
+        return datasets.Dataset.from_json(settings["train_file"], cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_, **__: head)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)

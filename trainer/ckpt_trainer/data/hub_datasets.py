@@ -45,9 +45,7 @@ def read(dataset: HubDataset) -> Iterator[tuple[int, Any]]:
         loaded = datasets.load_dataset(
             dataset.repo, dataset.subset, split=dataset.split or "train", revision=dataset.revision
         )
-        # As Arrow has it, so that no image is decoded.
-        batches = loaded.with_format("arrow").iter(batch_size=1024)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        yield from enumerate(loaded, 1)  # not as Arrow, which holds uneven objects as JSON text
 
 
 @contextlib.contextmanager

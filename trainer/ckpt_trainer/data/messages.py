@@ -142,11 +142,13 @@ def _read_content_as_calls(turn: Turn, number: int, notice: Notice) -> None:
 def _call(given: Any, number: int, notice: Notice) -> dict[str, Any]:
     given = as_json(given)
     function = given.get("function", given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not (
+        isinstance(name := function.get("name"), str) and name
+    ):
         raise BadSample(f"a tool call of message {number} has no name")
     arguments = as_json(function.get("arguments") or function.get("parameters") or {})
     if not isinstance(arguments, dict):
         notice(Concern.CALL_UNREADABLE, "The `arguments` of a tool call are")
-    beside = {k: v for k, v in given.items() if k not in ("name", "arguments", "parameters")}
-    named = {"name": function["name"], "arguments": arguments}
-    return {**beside, "type": "function", "function": named}
+    own = ("type", "function", "name", "arguments", "parameters")
+    beside = {key: value for key, value in given.items() if key not in own}
+    return {**beside, "type": "function", "function": {"name": name, "arguments": arguments}}
