@@ -22,6 +22,7 @@ from ckpt.verify import (
     loading,
     quantized,
     reference,
+    runs,
     sentence_modules,
     settings,
     tokenizer,
@@ -81,7 +82,7 @@ def verify(
         torch.random.fork_rng([]),
         reported_as(unavailable, f"--verify could not run {base}"),
     ):
-        _import_bitsandbytes()
+        import_bitsandbytes()
         return _verify(output, base, stages, prompts, overrides or {}, trust_remote_code)
 
 
@@ -106,6 +107,7 @@ def _verify(
     _fit_head(wanted, name, stages, None if "pad_token_id" in changes else tokenizers.pad_token_id)
 
     differences = [
+        *(difference for stage in stages for difference in runs.differences(stage)),
         *companions.encoding_faults(output),
         *config.differences(found, wanted),
         *tokenizers.differences,
@@ -119,12 +121,12 @@ def _verify(
         differences.append("adapter_config.json: transformers would apply the adapter once more")
     raise_if_any(differences)
 
+    # The base comes first: what keeps it from loading is no fault of the merge.
+    original, bare = (loading.load(base, base_class, wanted) for _ in range(2))
     with reported_as(failed, "The merged model does not load"):
         merged = loading.load(output, output_class, found)
     prober = Prober(merged.model, output, tokenizers.output, trust)
-    result = compare_models(
-        merged, lambda: loading.load(base, base_class, wanted), stages, prober.groups(prompts)
-    )
+    result = compare_models(merged, original, bare, stages, prober.groups(prompts))
     remarks = [*_repair_remarks(stages), *tokenizers.remarks, *prober.remarks, *result.remarks]
     if tokenizers.output is None and prober.takes_text:
         instead = "and not on the prompts" if prompts else "and not on text"
@@ -132,7 +134,7 @@ def _verify(
     return replace(result, remarks=tuple(remarks))
 
 
-def _import_bitsandbytes() -> None:
+def import_bitsandbytes() -> None:
     """Import it before PEFT does: on some CPUs it asks the Hub for a kernel, and warns without."""
     if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
         return

@@ -10,7 +10,7 @@ import transformers
 
 import ckpt_trainer
 from ckpt_trainer.memory.traced import Traced
-from fixtures import memory, reports, tiny, training
+from fixtures import memory, reports, simulated_gpu, tiny, training
 from tests.helpers import needs, refused
 
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 7, "vocab_size": 3000}
@@ -28,7 +28,8 @@ def test_the_estimate_is_the_peak_of_the_real_run(kind, device, settings, tmp_pa
     if kind == "mixtral":
         needs("transformers>=5")
     sizes, changes = RUNS[kind]
-    if device == "cuda":  # large enough that cuBLAS's workspaces are within the tolerance
+    if device == "cuda" and simulated_gpu.LIBRARY not in os.environ:
+        # Large enough that cuBLAS's workspaces are within the tolerance.
         sizes = sizes | {"n_embd" if kind == "gpt2" else "hidden_size": 4096}
     model = tiny.save_base(tmp_path / kind, kind, **sizes)
     tiny.tokenizer().save_pretrained(model)
@@ -62,7 +63,7 @@ def test_remote_code_gets_a_formula_and_never_runs(name, billions, tmp_path):
 def test_the_formula_is_near_the_trace(changes, tmp_path, monkeypatch):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     traced = ckpt_trainer.estimate(tmp_path, *changes.split())
-    monkeypatch.delattr(Traced, "footprint")
+    monkeypatch.delattr(Traced, "passes")
     by_formula = ckpt_trainer.estimate(tmp_path, *changes.split())
     assert (traced.method, by_formula.method) == ("traced", "formula")
     assert by_formula.gpu_bytes == pytest.approx(traced.gpu_bytes, rel=0.2)
@@ -105,3 +106,27 @@ def test_a_hub_id_downloads_only_its_config(tmp_path, download):
     printed = subprocess.check_output(command, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)})
     assert json.loads(printed)["parameters"] == 134_515_008
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 100_000
+
+
+@pytest.mark.parametrize(("name", "gpus", "settings", "ran"), reports.OUTCOMES)
+def test_no_reported_failure_simply_fits(name, gpus, settings, ran, tmp_path, command):
+    model = reports.save_config(tmp_path / name, name)
+    found = ckpt_trainer.estimate(model, *settings.split(), gpus=gpus)
+    if ran:
+        assert found.verdict != "does-not-fit"
+    elif found.verdict == "fits":
+        cause = {"chatglm-6b": "in fp32", "glm-4-9b": "eager", "glm-4v-9b": "vision tower"}[name]
+        printed = command("estimate", model, *settings.split(), "--gpus", gpus).stdout
+        assert cause in " ".join(printed.partition("assuming")[2].split())
+
+
+def test_a_verdict_that_hangs_on_nothing_has_no_assumptions(base):
+    assert not ckpt_trainer.estimate(base, "max_length=64", gpus="24GB").assumptions
+
+
+def test_the_start_up_of_an_offloaded_7b_does_not_fit_one_24_gb_card(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    small = ["bf16=true", "gradient_checkpointing=true", "per_device_train_batch_size=1"]
+    offloaded = [*small, "zero_stage=2", "offload=optimizer", "max_length=128"]
+    assert ckpt_trainer.estimate(tmp_path, *offloaded, gpus="24GB").verdict == "does-not-fit"
+    assert ckpt_trainer.estimate(tmp_path, *offloaded, gpus="4x24GB").verdict == "fits"
