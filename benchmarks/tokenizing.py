@@ -1,4 +1,4 @@
-"""Tokenizing 100,000 chat rows: python -m benchmarks.tokenizing [ROUNDS]
+"""Tokenizing chat rows: python -m benchmarks.tokenizing [ROUNDS]
 
 The peer is the first encoding. Runs of the first release still use it, unchanged.
 """
@@ -6,6 +6,7 @@ The peer is the first encoding. Runs of the first release still use it, unchange
 import datetime
 import json
 import random
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -13,19 +14,18 @@ from pathlib import Path
 from benchmarks import harness
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ROWS = 100_000
 _WORDS = """
     the a of to and in is that for it with as on be this are or model data answer question because
     which number people water history different important example between, however. 2024 why? first
     """.split()
-# A template of TRL's in place of the model's own, and the answers in a row.
-_CASES = (("", 1), ("deepseek_r1_distill", 1), ("qwen3", 3))
+# A template of TRL's in place of the model's own, the rows, and the answers in each.
+_CASES = (("", 100_000, 1), ("deepseek_r1_distill", 100_000, 1), ("qwen3", 10_000, 3))
 
 
-def write_rows(path: Path, answers: int) -> None:
+def write_rows(path: Path, rows: int, answers: int) -> None:
     draw = random.Random(0)
     with path.open("w", encoding="utf-8") as file:
-        for _ in range(_ROWS):
+        for _ in range(rows):
             turns = [
                 {"role": role, "content": " ".join(draw.choices(_WORDS, k=draw.randrange(5, most)))}
                 for role, most in [("user", 40), ("assistant", 120)] * answers
@@ -34,7 +34,7 @@ def write_rows(path: Path, answers: int) -> None:
 
 
 def tokenize(version: int, template: str, folder: Path) -> None:
-    """Write the token store, and append the seconds that it took to a file."""
+    """Write the token store, and append its seconds by the clock and on the cores to a file."""
     import transformers
 
     from ckpt_trainer import TrainConfig
@@ -51,31 +51,34 @@ def tokenize(version: int, template: str, folder: Path) -> None:
     config = TrainConfig(model_name_or_path=_MODEL, train_file=files, output_dir=str(folder))
     encoding = Encoding(version, datetime.date.today())
     rules = TokenRules(config, tokenizer, 2048, None, [tokenizer.eos_token], encoding)
-    started = time.perf_counter()
+    started = time.perf_counter(), time.process_time()
     Preparation(rules, print, print).prepare(Selection(config), folder / "out/train")
     with (folder / f"seconds-{version}").open("a") as file:
-        print(time.perf_counter() - started, file=file)
+        print(time.perf_counter() - started[0], time.process_time() - started[1], file=file)
 
 
 def main(rounds: int = 3) -> None:
     print(harness.prepare())
-    print("| Template | Answers in a row | Today | First encoding | Ratio |\n|---|---|---|---|---|")
-    for template, answers in _CASES:
+    print("| Template | Rows | Answers in each | ckpt | First encoding | Ratio | In CPU time |")
+    print("|---" * 7 + "|")
+    for template, rows, answers in _CASES:
         with harness.scratch(None) as folder:
-            write_rows(folder / "rows.jsonl", answers)
+            write_rows(folder / "rows.jsonl", rows, answers)
             commands = {
                 v: harness.python("benchmarks.tokenizing", v, template, folder) for v in "21"
             }
             processes = harness.alternate(commands, rounds, folder, folder / "out")
-            new, old = (  # without the imports
-                harness.Timing(
-                    list(map(float, (folder / f"seconds-{version}").read_text().split())),
-                    process.peak_bytes,
-                )
-                for version, process in processes.items()
-            )
-            name, ratio = template or "SmolLM2's", new.median / old.median
-            print(f"| {name} | {answers} | {new} | {old} | {ratio:.2f} |", flush=True)
+            new, old = (_medians(folder / f"seconds-{version}") for version in processes)
+        cells = [template or "SmolLM2's", f"{rows:,}", str(answers)]
+        for seconds, process in zip((new, old), processes.values(), strict=True):
+            cells.append(f"{seconds[0]:.1f} s, {process.peak_bytes / 1e6:,.0f} MB")
+        cells += [f"{ours / theirs:.2f}" for ours, theirs in zip(new, old, strict=True)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _medians(file: Path) -> list[float]:
+    rounds = [map(float, line.split()) for line in file.read_text().splitlines()]
+    return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
 
 if __name__ == "__main__":
