@@ -41,6 +41,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.validate
 	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
+	$(BIN)/python -m benchmarks.tokenizing
 	$(BIN)/python -m benchmarks.kills
 	$(SIMULATED) -m benchmarks.estimate --parts gpu
 	$(BIN)/python -m benchmarks.estimate --parts speed reported accuracy
