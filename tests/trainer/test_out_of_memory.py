@@ -58,8 +58,8 @@ def test_a_failure_in_the_backward_pass_counts_no_gradient_twice(train):
     changes = {"lora": None, "max_steps": 3, "adam_epsilon": 1e-4}
     real, calls = Replicated.backward, []
 
-    def backward(strategy, loss):
-        real(strategy, loss)
+    def backward(strategy, loss, *, is_last):
+        real(strategy, loss, is_last=is_last)
         calls.append(loss)
         if len(calls) == 6:  # the second pass of the second step, after the trial's two
             raise torch.OutOfMemoryError

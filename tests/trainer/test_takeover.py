@@ -212,7 +212,7 @@ def test_another_base_is_refused(run, config, tmp_path):
 
 def test_the_callback_needs_no_collective_on_cpu_tensors(base, tmp_path, monkeypatch):
     """A Trainer's group on GPUs is NCCL's alone."""
-    monkeypatch.delattr(Ranks, "sum_in_place")
+    monkeypatch.delattr(Ranks, "sum")
     theirs = tiny.train_run(tmp_path / "theirs", base, 2, callbacks=[CheckpointCallback()])
     assert (theirs / "checkpoint-2/ckpt.json").exists()
 
