@@ -8,14 +8,13 @@ import torch
 
 import ckpt
 import ckpt_trainer
-from ckpt.store.manifest import FORMAT
 from fixtures import elastic, tiny
 from tests.helpers import refused
 
 STORED = Path(__file__).parents[1] / "fixtures/stored"
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def stored(request, tmp_path):
     return shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored")
 

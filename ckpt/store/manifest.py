@@ -12,13 +12,28 @@ from ckpt.formats import filenames, hub, jsonfile, weights
 from ckpt.formats.checksums import HASH_ALGORITHM, new_hash
 from ckpt.formats.jsonfile import Json
 
-FORMAT = 1
+FORMAT = 2  # the newest that we read. A manifest has the oldest one that can say what it holds.
 
 
 @dataclass(frozen=True)
 class FileRecord:
     size: int
     hash: str
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How bitsandbytes rounded the model under an adapter, as it was loaded for training.
+
+    A model that was stored in 4 bits, and loaded as it is, has no such record.
+    """
+
+    type: str  # "nf4" or "fp4"
+    block_size: int  # how many values share a scale
+    double_quantization: bool  # whether the scales were rounded to 8 bits in turn
+    dtype: str  # such as "bfloat16": a matrix was cast to it before, and decoded to it after
+    matrices: tuple[str, ...]  # the rounded tensors, by their names in the base's files
+    transposed: tuple[str, ...] = ()  # those of them whose blocks run down the columns (GPT-2)
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,7 @@ class Stage:
     continues: tuple[str, ...] = ()  # the ids of earlier states of this same adapter
     members: tuple[Stage, ...] = ()  # of a stack
     run: str | None = None  # the id of the run of ours that trained it
+    quantization: Quantization | None = None  # of the base with all earlier stages merged in
 
     def parts(self) -> list[Stage]:
         """The trained adapters that this stands for."""
@@ -113,8 +129,14 @@ class Manifest:
         listed = {folder / name: record.hash for name, record in self.files.items()}
         return [path for path, found in hashes.items() if listed.get(path, found) != found]
 
+    @property
+    def format(self) -> int:
+        """A ckpt that reads only format 1 would merge a QLoRA into weights that it never saw."""
+        stages = [each for stage in self.lineage.adapters for each in (stage, *stage.parts())]
+        return 2 if any(stage.quantization for stage in stages) else 1
+
     def encode(self) -> bytes:
-        body = {"format": FORMAT, "hash_algorithm": HASH_ALGORITHM, **asdict(self)}
+        body = {"format": self.format, "hash_algorithm": HASH_ALGORITHM, **asdict(self)}
         return jsonfile.encode({**body, "checksum": _checksum(body)})
 
 
@@ -199,4 +221,12 @@ def _decode_root(entry: Json) -> Root:
 
 def _decode_stage(entry: Json) -> Stage:
     members, continues = tuple(map(_decode_stage, entry["members"])), tuple(entry["continues"])
-    return Stage(entry["id"], entry["name"], entry["step"], continues, members, entry["run"])
+    rounded = _decode_quantization(entry["quantization"]) if entry.get("quantization") else None
+    return Stage(
+        entry["id"], entry["name"], entry["step"], continues, members, entry["run"], rounded
+    )
+
+
+def _decode_quantization(entry: Json) -> Quantization:
+    known = {each.name: entry[each.name] for each in fields(Quantization)}
+    return Quantization(**known | {key: tuple(known[key]) for key in ("matrices", "transposed")})

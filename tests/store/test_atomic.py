@@ -130,9 +130,9 @@ def test_the_manifest_lists_every_file_and_guards_itself(adapter, out):
 
 def test_a_newer_manifest_is_refused_by_name(out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT", 2)
+        patch.setattr(manifest.Manifest, "format", 99)
         write(out, b"")
-    with refused("manifest-newer", "format 2"):
+    with refused("manifest-newer", "format 99"):
         manifest.read(out)
 
 
