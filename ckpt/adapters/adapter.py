@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ckpt import wording
 from ckpt.adapters.config import LoraConfig
+from ckpt.adapters.methods import layers as method_layers
+from ckpt.adapters.methods import table
+from ckpt.adapters.methods.layers import MethodLayer
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, keys, weights
 from ckpt.formats.checksums import new_hash
@@ -73,6 +76,32 @@ class Adapter:
     layers: tuple[LoraLayer, ...]
     saved: tuple[FullTensor, ...] = ()
     tokens: tuple[TokenRows, ...] = ()
+    # Of a method other than LoRA: its layers, and the tensors that all of them use.
+    method_layers: tuple[MethodLayer, ...] = ()
+    shared: Tensors = field(default_factory=dict)
+
+    @property
+    def method(self) -> table.Method:
+        return table.MERGED[self.config.method]
+
+    @property
+    def modules(self) -> list[str]:
+        """The modules that have a layer of its method."""
+        return [layer.module for layer in self.layers] + [m.module for m in self.method_layers]
+
+    @property
+    def beyond_lora(self) -> str | None:
+        """Say why its effect is not a sum of low-rank updates on the base as it is."""
+        if self.config.method != table.LORA:
+            return f"is {self.method.name}, and not LoRA"
+        if self.config.replicated_layers:
+            return "uses layer replication, which changes the number of layers"
+        if init := self.config.base_altering_init:
+            return f"was initialised with {init}, which changes the base"
+        return None
+
+    def reconfigured(self, **changes: object) -> Adapter:
+        return replace(self, config=LoraConfig({**self.config.raw, **changes}, self.config.source))
 
     @property
     def targets(self) -> list[str]:
@@ -81,6 +110,7 @@ class Adapter:
             *(saved.target for saved in self.saved),
             *(f"{tokens.module}.weight" for tokens in self.tokens),
             *(layer.target for layer in self.layers),
+            *(layer.target for layer in self.method_layers),
         ]
 
     @property
@@ -89,7 +119,7 @@ class Adapter:
         named = [saved for saved in self.saved if saved.target.partition(".")[0] in _HEAD_MODULES]
         # In a side file, such a name alone does not show that the model had a head.
         has_head = self.config.task_type in HEAD_TASKS or any(
-            layer.module.partition(".")[0] in _HEAD_MODULES for layer in self.layers
+            module.partition(".")[0] in _HEAD_MODULES for module in self.modules
         )
         return [saved for saved in named if saved.side_file is None or has_head]
 
@@ -101,7 +131,7 @@ class Adapter:
             for layer in self.layers
             if layer.parameter not in self.config.targeted_parameters(layer.module)
             and not layer.stem.endswith(".base_layer.out_proj")  # nn.MultiheadAttention's own
-        ]
+        ] + [layer.module for layer in self.method_layers]
 
     @property
     def untargeted(self) -> list[str]:
@@ -124,6 +154,9 @@ class Adapter:
         for layer in self.layers:
             leaves = {"A": layer.a, "B": layer.b, "magnitude": layer.magnitude, "bias": layer.bias}
             parts += [(f"{layer.target} {layer.scale:.9g} {k}", t) for k, t in leaves.items() if t]
+        for other in self.method_layers:
+            parts += [(f"{other.module} {leaf}", t) for leaf, t in other.tensors.items()]
+        parts += self.shared.items()
         digest = new_hash()
         for label, tensor in sorted(parts, key=lambda part: part[0]):
             digest.update(f"{label} {list(tensor.shape)}".encode(errors="backslashreplace"))
@@ -133,6 +166,9 @@ class Adapter:
 
 
 def config_of(checkpoint: Checkpoint) -> LoraConfig:
+    if (dialect := checkpoint.dialect) and dialect.refusal:
+        message = f"{checkpoint.name} is {dialect.name}, which ckpt cannot use: {dialect.refusal}."
+        raise CkptError("adapter-unsupported", message, dialect.advice)
     if checkpoint.adapter_config is None:
         raise CkptError(
             "adapter-config-missing",
@@ -214,6 +250,8 @@ def entries(
 def assemble(name: str, config: LoraConfig, found: list[Entry]) -> Adapter:
     if not found:
         raise empty(name)
+    if config.method != table.LORA:
+        return _of_another_method(name, config, found)
     if foreign := [key.stem for key, _ in found if key.role is Role.UNKNOWN]:
         message = f"{name} holds tensors that are no part of LoRA: {wording.some(foreign)}."
         raise CkptError("adapter-unsupported", message, "Load it with the code that trained it.")
@@ -231,6 +269,33 @@ def assemble(name: str, config: LoraConfig, found: list[Entry]) -> Adapter:
     return Adapter(
         name, config, tuple(layers), _without_repeats(_saved(config, found)), tuple(tokens)
     )
+
+
+def _of_another_method(name: str, config: LoraConfig, found: list[Entry]) -> Adapter:
+    method = table.MERGED[config.method]
+    parts = method_layers.sort(method, found)
+    # AdaLoRA prunes some layers down to matrices without rows. ZeRO-3 leaves no shape at all.
+    if valueless := [key.canonical for key, tensor in found if tensor.shape == (0,)]:
+        raise zero_size_tensors(name, valueless)
+    foreign = [key.canonical for key, _ in parts.rest if key.is_leaf or key.role is Role.UNKNOWN]
+    if foreign or not parts.layers:
+        raise CkptError(
+            "adapter-config-mismatch",
+            f"{config.source} describes {method.name}, and {name} holds other tensors, such as "
+            f"{(foreign or [found[0][0].canonical])[0]}.",
+            "Copy the right config from the run.",
+        )
+    config.check_patterns([layer.module for layer in parts.layers])
+    saved = _saved(config, parts.rest)
+    if not method.copies_modules:
+        return Adapter(name, config, (), _without_repeats(saved), (), parts.layers, parts.shared)
+    copies = [
+        FullTensor(f"{layer.module}.{leaf}", f"{layer.module}.{leaf.partition('.')[2]}", t, True)
+        for layer in parts.layers
+        for leaf, t in layer.tensors.items()
+    ]
+    replaced = {copy.target for copy in copies}
+    return Adapter(name, config, (), (*(s for s in saved if s.target not in replaced), *copies))
 
 
 def empty(name: str) -> CkptError:

@@ -9,14 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt.adapters import patterns
+from ckpt.adapters.methods import table
 from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
 
-_PROMPT_METHODS = frozenset(
-    """
-    PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT CARTRIDGE
-    """.split()
-)
 _NOT_A_WEIGHT_CHANGE = {
     "alora_invocation_tokens": "Activated LoRA (aLoRA) acts only after its invocation tokens",
     "arrow_config": "Arrow picks among adapters for each token",
@@ -28,7 +24,6 @@ _NOT_SUPPORTED = {
     "kasa_config": "KaSA",
     "velora_config": "VeLoRA",
     "monteclora_config": "MonteCLoRA",
-    "layer_replication": "layer replication",
     "enable_lora": "LoRA on parts of a merged linear layer (enable_lora)",
     "use_merged_linear": "LoRA on parts of a merged linear layer (use_merged_linear)",
 }
@@ -42,6 +37,8 @@ _BASE_ALTERING_INITS = {
     "lora_ga": "LoRA-GA",
     "lora-ga": "LoRA-GA",
 }
+_RECOMPUTABLE_INITS = ("pissa", "olora")  # the others drew random numbers, or used data
+_MOST_LAYERS = 10_000
 # The type of each key that we act on.
 _TYPES: dict[str, Any] = {
     "peft_type": str,
@@ -65,6 +62,7 @@ _TYPES: dict[str, Any] = {
     "target_parameters": list,
     "modules_to_save": list,
     "trainable_token_indices": list | dict,
+    "layer_replication": list,
 }
 _NAME_LISTS = (
     "target_modules",
@@ -97,6 +95,10 @@ class LoraConfig:
         for key in _NAME_LISTS:
             if not all(isinstance(name, str) for name in self.raw.get(key) or ()):
                 raise self._invalid(f"{key} must hold names")
+        for span in self.raw.get("layer_replication") or ():
+            is_pair = isinstance(span, list) and list(map(type, span)) == [int, int]
+            if not is_pair or not 0 <= span[0] < span[1] <= _MOST_LAYERS:
+                raise self._invalid(f"layer_replication has {span!r}, which is no range of layers")
         self.check_patterns(())
 
     def check_patterns(self, modules: Collection[str]) -> None:
@@ -202,19 +204,33 @@ class LoraConfig:
             (name for key, name in _BASE_ALTERING_INITS.items() if init.startswith(key)), None
         )
 
+    @property
+    def has_recomputable_start(self) -> bool:
+        """Whether what the initialisation took out of the base follows from the base alone."""
+        return str(self.raw.get("init_lora_weights")).lower() in _RECOMPUTABLE_INITS
+
+    @property
+    def replicated_layers(self) -> list[int]:
+        """For each layer of the trained model, the base's layer that it is a copy of."""
+        spans = self.raw.get("layer_replication") or []
+        return [layer for span in spans for layer in range(*span)]
+
     def unknown_keys(self) -> list[str]:
         known = {*_TYPES, *_HARMLESS, *_NOT_A_WEIGHT_CHANGE, *_NOT_SUPPORTED}
         return [key for key, value in self.raw.items() if value and key not in known]
 
     def check_mergeable(self) -> None:
-        """Raise, naming the method, unless this is LoRA as we merge it."""
+        """Raise, naming the method or the variant of LoRA, unless we merge it."""
         keep = "Load it on top of the base with PEFT instead."
         use_peft = "Merge it with PEFT's merge_and_unload()."
-        if self.method in _PROMPT_METHODS:
-            spelled = self.method.lower().replace("_", " ")
-            raise self._refusal(f"{spelled} adds to the prompt and changes no weight", keep)
-        if self.method != "LORA":
-            raise self._refusal(f"its method is {self.method}, and ckpt merges LoRA", use_peft)
+        if reason := table.NOT_WEIGHT_CHANGES.get(self.method):
+            raise self._refusal(reason, keep)
+        if self.method not in (table.LORA, *table.MERGED):
+            unproven = f"its method is {self.method}, which ckpt has no proven merge for"
+            raise self._refusal(table.NOT_BY_LAYER.get(self.method, unproven), use_peft)
+        if self.flag("use_cayley_neumann") and self.saved_before("0.18.0"):
+            reason = "it is OFT from before PEFT 0.18, which computed its rotations differently"
+            raise self._refusal(reason, "Merge it with the version of PEFT that trained it.")
         for key, reason in _NOT_A_WEIGHT_CHANGE.items():
             if self.flag(key):
                 raise self._refusal(f"{reason}, which no weight can express", keep)

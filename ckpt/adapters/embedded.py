@@ -25,6 +25,7 @@ WRAP_FLAGS = {"language_model": "use_llm_lora", "vision_model": "use_backbone_lo
 class Embedded:
     base: dict[str, LazyTensor]
     adapter: Adapter
+    config: LoraConfig  # as the adapter needs it on the original base
     wraps: dict[str, int]  # how often each tower was wrapped; "" is the whole model
     alpha_source: str
     assumed: tuple[str, ...]
@@ -62,7 +63,9 @@ def split(checkpoint: Checkpoint, alpha: float | None, adapter_name: str | None)
         # Its frozen twin may not have been saved. A head without one is tied, and stays absent.
         if saved.target.rpartition(".")[0] != "lm_head":
             base.setdefault(saved.target, saved.tensor)
-    return Embedded(base, inside, wraps, source, assumed)
+    # The weights around it are already those that it was trained on.
+    inside = inside.reconfigured(init_lora_weights=True, layer_replication=None)
+    return Embedded(base, inside, config, wraps, source, assumed)
 
 
 def _config(

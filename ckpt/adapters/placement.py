@@ -37,7 +37,7 @@ class Placement:
         is_stack = len(shape) == 3 and len(layer.a.shape) == 2
         matrix = _matrix_shape(shape, is_stack)
         product = (layer.b.shape[0], math.prod(layer.a.shape[1:]))
-        flipped = self._is_flipped(layer, stored_as, matrix, is_stack)
+        flipped = self._is_flipped(layer, stored_as, is_stack)
         fits = (
             matrix == (product[::-1] if flipped else product)
             and layer.experts == (shape[0] if is_stack else 1)
@@ -88,6 +88,41 @@ class Placement:
             stored_rows = range(piece.offset, piece.offset + part.shape[0])
             self._add(piece.key, Assign(stored_rows, part), part.shape[1])
 
+    def has(self, name: str) -> bool:
+        stored_as = self._parameters.find(name)
+        return stored_as is not None and self._parameters.is_present(stored_as)
+
+    def whole_key(self, name: str) -> str:
+        """The stored tensor that is this parameter, for an update that needs all of it at once."""
+        key = self.find(name).key
+        if key is None:
+            raise CkptError(
+                "adapter-unsupported",
+                f"{self._adapter.name} needs all of {name} at once, and {self._draft.name} stores "
+                "it in pieces.",
+                "Merge it with PEFT's merge_and_unload().",
+            )
+        self.check_plain(key)
+        return key
+
+    def is_conv1d(self, name: str) -> bool:
+        """Whether a layer's weight is (in, out), as in GPT-2's Conv1D."""
+        stored_as = self.find(name)
+        if stored_as.inputs_first is not None:
+            return stored_as.inputs_first
+        assert stored_as.key is not None
+        module, shape = stored_as.key.removesuffix(".weight"), self._shape(stored_as)
+        if len(shape) != 2 or f"{module}.bias" not in self._draft.recipes:
+            return False  # a Conv1D always has a bias
+        if shape[0] != shape[1]:
+            return self._draft.recipes[f"{module}.bias"].shape == shape[1:]
+        return self._is_square_conv1d(module)
+
+    def check_matrix(self, layer: LoraLayer, is_flipped: bool) -> None:
+        shape, product = self._shape(self.find(layer.target)), (layer.b.shape[0], layer.a.shape[1])
+        if shape != (product[::-1] if is_flipped else product) or layer.rank > min(product):
+            raise self.mismatch(layer.target, shape, product[::-1] if is_flipped else product)
+
     def mismatch(self, name: str, in_base: Shape, in_adapter: Shape) -> CkptError:
         return CkptError(
             "base-mismatch",
@@ -106,8 +141,7 @@ class Placement:
         self._draft.recipes[key] = self._draft.recipes[key].then(update, columns)
 
     def _add_bias(self, layer: LoraLayer, bias: Factor) -> None:
-        stored_as = self._parameters.find(f"{layer.module}.bias")
-        if stored_as is None or not self._parameters.is_present(stored_as):
+        if not self.has(f"{layer.module}.bias"):
             raise CkptError(
                 "adapter-unsupported",
                 f"{self._adapter.name} adds a bias to {layer.module} (lora_bias), and that layer "
@@ -146,23 +180,15 @@ class Placement:
         for expert in range(shape[0] if is_stack else 1):
             yield Piece(stored_as.key, expert, range(rows), expert * rows)
 
-    def _is_flipped(
-        self, layer: LoraLayer, stored_as: StoredParameter, matrix: tuple[int, int], is_stack: bool
-    ) -> bool:
+    def _is_flipped(self, layer: LoraLayer, stored_as: StoredParameter, is_stack: bool) -> bool:
         """Whether the parameter is (in, out), so that it takes the transpose of B @ A."""
         if layer.is_embedding or len(layer.a.shape) > 2:
             return layer.is_embedding
         if is_stack:
             return self._are_experts_flipped(layer, stored_as)
-        if layer.parameter != "weight" or stored_as.inputs_first is not None:
+        if layer.parameter != "weight":
             return bool(stored_as.inputs_first)
-        assert stored_as.key is not None
-        module = stored_as.key.removesuffix(".weight")
-        if f"{module}.bias" not in self._draft.recipes:
-            return False  # a Conv1D always has a bias
-        if matrix[0] != matrix[1]:
-            return self._draft.recipes[f"{module}.bias"].shape == matrix[1:]
-        return self._is_square_conv1d(module)
+        return self.is_conv1d(layer.target)
 
     def _is_square_conv1d(self, module: str) -> bool:
         """Tell a Conv1D by its siblings, as `fan_in_fan_out` records only PEFT's last layer."""

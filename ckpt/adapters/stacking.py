@@ -144,10 +144,8 @@ class _Sum:
             raise self._inexact(
                 f"{stage.name} is DoRA, whose update depends on the weights under it"
             )
-        if method := stage.config.base_altering_init:
-            raise self._inexact(
-                f"{stage.name} was initialised with {method}, which changes the base"
-            )
+        if reason := stage.beyond_lora:
+            raise self._inexact(f"{stage.name} {reason}")
         if any(layer.experts > 1 for layer in stage.layers) and stage.config.saved_before("0.19.1"):
             raise self._inexact(f"{stage.name} has its experts as PEFT before 0.19.1 laid them out")
         ends = (

@@ -25,7 +25,8 @@ def structure(subject: Subject) -> Iterator[Finding]:
     """Read the adapter as a merge does, so that the two cannot disagree."""
     if not subject.checkpoint.tensors:
         raise adapter.empty(subject.name)
-    if subject.is_lora:
+    dialect = subject.checkpoint.dialect
+    if subject.is_lora and not (dialect and dialect.refusal):
         adapter.group_leaves(subject.name, subject.entries)
     config = adapter.config_of(subject.checkpoint)
     config.check_mergeable()
@@ -57,7 +58,8 @@ def untargeted(whole: Adapter, keys: Iterable[Key]) -> Iterator[Finding]:
 def layers_by_name(subject: Subject) -> Iterator[Finding]:
     """Missing layers, where there is no base to show which layers have the module."""
     with contextlib.suppress(CkptError):  # which `structure` reports
-        if subject.checkpoint.kind == "adapter" and subject.config and subject.is_lora:
+        if subject.checkpoint.kind == "adapter" and subject.config:
+            subject.config.check_mergeable()
             yield from missing_layers(
                 adapter.assemble(subject.name, subject.config, subject.entries)
             )
@@ -73,7 +75,7 @@ def missing_layers(
     config = whole.config
     if base and config.raw.get("bias") in ("lora_only", "all"):
         saved = {each.target for each in whole.saved}
-        biases = (f"{layer.module}.bias" for layer in whole.layers)
+        biases = (f"{module}.bias" for module in whole.modules)
         if lost := [
             b for b in biases if b not in saved and (at := base.find(b)) and base.is_present(at)
         ]:
@@ -84,7 +86,7 @@ def missing_layers(
                 "Evaluate the result: what training changed in those biases is lost.",
                 "warning",
             )
-    modules = [layer.module for layer in whole.layers]
+    modules = whole.modules
     # Only a live model's: the files may hold further layers, as for multi-token prediction.
     live = (
         (n for n, at in base.stored_parameters.items() if at.inputs_first is not None)
@@ -118,7 +120,16 @@ def settings(subject: Subject) -> Iterator[Finding]:
             "changes what the adapter computes, a merge would leave it out.",
             "Upgrade ckpt, or check the merge with --verify.",
         )
-    if method := config.base_altering_init:
+    method = config.base_altering_init
+    if config.has_recomputable_start:
+        yield finding(
+            "adapter-alters-base",
+            f"{subject.name} was initialised with {method}, which changes the base before "
+            "training. It looks like plain LoRA, and a tool that takes it for one gives a wrong "
+            "model.",
+            f"This works that change out again: {wording.command('merge', subject.name)}",
+        )
+    elif method:
         yield finding(
             "adapter-alters-base",
             f"{subject.name} was initialised with {method}, which changes the base before "

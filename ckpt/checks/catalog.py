@@ -137,6 +137,11 @@ FAMILIES: dict[str, dict[str, Code]] = {
             seen_as="Repo id must be in the form",
             repair="took its weights from a file that PEFT would not find",
         ),
+        "adapter-dialect": _warning(
+            "Another tool, such as MLX, saved the adapter in a form of its own.",
+            seen_as="KeyError: 'peft_type'",
+            repair="translated its names and settings to PEFT's",
+        ),
         "adapter-config-missing": _error(
             "There is no config.", PLANNED, seen_as="Can't find 'adapter_config.json'"
         ),
@@ -150,14 +155,15 @@ FAMILIES: dict[str, dict[str, Code]] = {
             "ckpt cannot merge this method or feature. An error when a merge is asked for.", BLOCKS
         ),
         "adapter-untrained": _error(
-            "Every B is zero, so the LoRA does nothing. A warning when only some are.",
+            "Every layer is as it started, such as a B of zeros. A warning when only some are.",
             ALLOWABLE,
             RESUMABLE,
         ),
         "adapter-partial-rows": _warning("Each B holds only one rank's rows.", IN_SHARDS),
         "adapter-unchanged": _warning("Successive checkpoints hold the same weights."),
         "adapter-alters-base": _warning(
-            "PiSSA, OLoRA or the like changed the base, and the adapter was not converted.",
+            "PiSSA, OLoRA or the like changed the base, and the adapter was not converted. It "
+            "stops a merge only where that change cannot be worked out again.",
             ALLOWABLE,
             BLOCKS,
         ),

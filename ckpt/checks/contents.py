@@ -5,20 +5,24 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ckpt import wording
+from ckpt.adapters import adapter
+from ckpt.adapters.methods import table
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import scan, values
-from ckpt.formats.keys import Role
+from ckpt.formats.keys import FACTORS, Role
 from ckpt.formats.tensor import LazyTensor, Tensors
 
 _MAY_BE_INFINITE = re.compile(r"mask|attn\.bias$|attention\.bias$|_(min|max)$|(min|max)_val$")
-_STARTS_AT_ZERO = re.compile("lora_|zero_|gate$|_token$|embedding")
+_STARTS_AT_ZERO = re.compile(
+    "|".join(["zero_|gate$|_token$|embedding", *(each.prefix for each in table.MERGED.values())])
+)
 _ZERO_TAIL_BYTES = 1 << 16
 
 
@@ -92,13 +96,8 @@ def _ends_mid_row(tensor: LazyTensor) -> bool:
 
 
 def untrained(subject: Subject) -> Iterator[Finding]:
-    if not subject.is_lora:
-        return
-    factors = (Role.A, Role.B, Role.EMBEDDING_A, Role.EMBEDDING_B)
-    found = [(key, t) for key, t in subject.entries if key.role in factors and t.elements]
-    modules = {key.stem for key, _ in found}
-    # Embeddings and some initialisations start with A at zero instead.
-    idle = sorted({key.stem for key, t in found if values.is_zero(t)}, key=wording.natural_order)
+    modules, idle = _lora_at_start(subject) if subject.is_lora else _method_at_start(subject)
+    idle = sorted(idle, key=wording.natural_order)
     history = subject.checkpoint.history if idle else None
     # A warm-up starts with a learning rate of zero.
     only_warming = history and history.step == 1 and history.latest("learning_rate") == 0
@@ -107,18 +106,43 @@ def untrained(subject: Subject) -> Iterator[Finding]:
     if len(idle) == len(modules):
         yield finding(
             "adapter-untrained",
-            f"Every lora_B in {subject.name} is still zero, so the LoRA changes nothing.",
+            f"Every lora_B in {subject.name} is still zero, so the LoRA changes nothing."
+            if subject.is_lora
+            else f"Every layer of {subject.name} is as it started, so it changes nothing.",
             "Use a later checkpoint. If all are like this, check the learning rate, and that "
             "gradients reach the LoRA (enable_input_require_grads with gradient checkpointing).",
         )
     else:
         yield finding(
             "adapter-untrained",
-            f"{len(idle):,} of the {len(modules):,} LoRA modules in {subject.name} never trained: "
-            f"{wording.some(idle)}.",
+            f"{len(idle):,} of the {len(modules):,} adapted modules in {subject.name} never "
+            f"trained: {wording.some(idle)}.",
             "Nothing, if the training data never reached them, as with an unused vision tower.",
             "warning",
         )
+
+
+def _lora_at_start(subject: Subject) -> tuple[set[str], Collection[str]]:
+    """Name the adapted modules, and those of them that have no effect yet."""
+    found = [(key, t) for key, t in subject.entries if key.role in FACTORS and t.elements]
+    # Embeddings and some initialisations start with A at zero instead.
+    return {key.stem for key, _ in found}, {key.stem for key, t in found if values.is_zero(t)}
+
+
+def _method_at_start(subject: Subject) -> tuple[set[str], Collection[str]]:
+    """Most methods start with a tensor of zeros, and IA3 with ones."""
+    assert subject.config is not None
+    if subject.config.method not in table.MERGED:
+        return set(), ()
+    layers = adapter.assemble(subject.name, subject.config, subject.entries).method_layers
+    idle = {
+        layer.module
+        for layer in layers
+        for leaf, tensor in layer.tensors.items()
+        if tensor.elements and tensor.dtype.is_plain_float
+        if ((values.floats(tensor) == 1).all() if leaf == "ia3_l" else values.is_zero(tensor))
+    }
+    return {layer.module for layer in layers}, idle
 
 
 def partial_rows(subject: Subject) -> Iterator[Finding]:

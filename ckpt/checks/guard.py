@@ -71,6 +71,9 @@ class Guard:
             # In an adapter, unlike in a model, reading it repairs these or raises them again.
             if each.code not in ("tensor-flattened", "tensor-missing")
         ]
+        altering = [each for each in found if each.code == "adapter-alters-base"]
+        if altering and subject.config and subject.config.has_recomputable_start:
+            found.remove(*altering)  # planning works it out
         self._check_headers(checkpoint, found)
         self.raise_if_blocking(suites.adapter_values(subject))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckpt import wording
+from ckpt.adapters.methods import table
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import weights
@@ -52,10 +53,20 @@ def double_wrap(subject: Subject) -> Iterator[Finding]:
 
 
 def adapter_keys(subject: Subject) -> Iterator[Finding]:
+    if dialect := subject.checkpoint.dialect:
+        if not dialect.refusal:
+            message = f"{subject.name} is {dialect.name}, which PEFT cannot load."
+            yield finding("adapter-dialect", message, subject.recover_command)
+        return
     config = subject.config
-    if not subject.is_lora or (config and config.flag("swift_type")):
-        return  # ms-swift 2 has a spelling of its own
-    keys = subject.keys.items()
+    if config and (config.flag("swift_type") or config.method not in (table.LORA, *table.MERGED)):
+        return  # ms-swift 2 and the prompt methods have spellings of their own
+    # Some methods keep what their layers share beside the model.
+    keys = [
+        (name, key)
+        for name, key in subject.keys.items()
+        if subject.is_lora or key.prefixes or not name.startswith("base_model.")
+    ]
     if names := [name for name, key in keys if key.prefixes < 2 and not key.prefix_leads]:
         yield finding(
             "key-prefix-missing",
@@ -78,7 +89,7 @@ def adapter_keys(subject: Subject) -> Iterator[Finding]:
             subject.recover_command,
         )
     file = subject.checkpoint.weights
-    if file and file.name not in weights.ADAPTER_FILES:
+    if file and file.name not in weights.PEFT_FILES:
         yield finding(
             "adapter-misnamed",
             f"{file} holds an adapter, under a file name that PEFT does not look for.",

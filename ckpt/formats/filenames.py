@@ -83,7 +83,9 @@ def is_model_weights(relative: str) -> bool:
 
 
 def is_adapter_file(relative: str) -> bool:
-    return _matches(relative, [ADAPTER_CONFIG, "adapter_model*"])
+    return _matches(
+        relative, [ADAPTER_CONFIG, "adapter_model*", weights.MLX_FILE, f"[0-9]*_{weights.MLX_FILE}"]
+    )
 
 
 def describes_model(relative: str) -> bool:

@@ -144,6 +144,16 @@ def concatenated(parts: Sequence[LazyTensor], shape: tuple[int, ...]) -> LazyTen
     return LazyTensor(parts[0].dtype, shape, reader=read)
 
 
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    def build() -> bytes:
+        import numpy as np
+
+        stored = np.frombuffer(matrix.read(), f"u{matrix.dtype.bits // 8}")
+        return stored.reshape(matrix.shape).T.tobytes()
+
+    return LazyTensor(matrix.dtype, matrix.shape[::-1], reader=built(build))
+
+
 def built(build: Callable[[], bytes | memoryview]) -> Reader:
     """A reader of values that can only be worked out whole. They are briefly cached."""
 

@@ -15,12 +15,14 @@ MODEL_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-ADAPTER_FILES = (
+PEFT_FILES = (
     "adapter_model.safetensors",
     "adapter_model.safetensors.index.json",
     "adapter_model.bin",
     "adapter_model.bin.index.json",
 )
+MLX_FILE = "adapters.safetensors"
+ADAPTER_FILES = (*PEFT_FILES, MLX_FILE)
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 # Training scripts often save {"state_dict": ..., "epoch": ...} and the like.

@@ -166,7 +166,7 @@ class _Tally:
         if not math.isfinite(error):
             return "it holds NaN or infinity"
         if not steps:
-            return f"it is {error / (size or 1):.2%} off, where no LoRA applies"
+            return f"it is {error / (size or 1):.2%} off"
         share = self._applied / self._update if self._update else 1.0
         if abs(share) < 0.05:
             return "the update was not applied"

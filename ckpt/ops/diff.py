@@ -16,6 +16,7 @@ from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import factors
 from ckpt.adapters.adapter import Adapter
+from ckpt.adapters.methods.table import LORA
 from ckpt.engine.devices import Cpu
 from ckpt.errors import CkptError
 from ckpt.formats import keys, values
@@ -149,7 +150,8 @@ def _as_adapters(
     if one.kind != "adapter":
         return None
     try:
-        return lora_adapter.read(one, name=name), lora_adapter.read(other, name=name)
+        first, second = lora_adapter.read(one, name=name), lora_adapter.read(other, name=name)
+        return (first, second) if first.config.method == second.config.method == LORA else None
     except CkptError as error:
         if error.code not in ("adapter-unsupported", "adapter-config-missing"):
             raise

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from ckpt import wording
+from ckpt.adapters.methods import layers, table
 from ckpt.checks import finding, runs, suites
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
@@ -210,24 +211,31 @@ def _adapter(subject: Subject) -> AdapterInfo | None:
     raw, training = config.raw if config else {}, subject.checkpoint.training
     shapes = [subject.checkpoint.tensors[name].shape for name in factors]
     ranks = {shape[0] for shape in shapes if len(shape) > 1}
+    modules = [key.target for key in factors.values()]
+    if subject.is_readable and config and (method := table.MERGED.get(config.method)):
+        found = layers.sort(method, subject.entries).layers
+        modules = [layer.module for layer in found]
+        ranks = {m.tensors["lora_A"].shape[0] for m in found if "lora_A" in m.tensors}
     if raw.get("target_parameters") or not ranks:  # the experts' As are stacked
-        ranks = {raw.get("r", 0), *(raw.get("rank_pattern") or {}).values()}
-    alphas = {raw.get("lora_alpha"), *(raw.get("alpha_pattern") or {}).values()}
+        given = (raw.get("r", 0), *(raw.get("rank_pattern") or {}).values())
+        ranks = {rank for rank in given if type(rank) is int}
+    alphas = [raw.get("lora_alpha", raw.get("alpha")), *(raw.get("alpha_pattern") or {}).values()]
     features = {
         "DoRA": any(key.role is Role.MAGNITUDE for key in keys.values()),
         "rsLoRA": raw.get("use_rslora"),
         "trainable tokens": raw.get("trainable_token_indices"),
         "fused experts": raw.get("target_parameters"),
+        "replicated layers": raw.get("layer_replication"),
         "trained biases": raw.get("lora_bias") or raw.get("bias") in ("all", "lora_only"),
     }
     return AdapterInfo(
         method=config.method if config else "LORA",
         base=training.start.name if training else config.base if config else None,
         task_type=config.task_type if config else None,
-        ranks=tuple(sorted(rank for rank in ranks if type(rank) is int and rank)),
-        alphas=tuple(sorted(alpha for alpha in alphas if isinstance(alpha, int | float))),
-        targets=tuple(sorted({key.target.rpartition(".")[2] for key in factors.values()})),
-        modules=len(factors),
+        ranks=tuple(sorted(ranks - {0})),
+        alphas=tuple(sorted({alpha for alpha in alphas if isinstance(alpha, int | float)})),
+        targets=tuple(sorted({module.rpartition(".")[2] for module in modules})),
+        modules=len(modules),
         saved_modules=tuple(config.modules_to_save) if config else (),
         features=tuple(name for name, present in features.items() if present),
     )
@@ -276,7 +284,7 @@ def _row(save: Save, run: Run) -> CheckpointInfo | None:
 
 def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]:
     codes = {each.code for each in findings}
-    if any(each.fix == subject.recover_command for each in findings):
+    if any(f.fix == subject.recover_command and f.code != "adapter-dialect" for f in findings):
         return (subject.recover_command,)
     if any(each.severity == "error" for each in findings):
         return ()  # each error has its own next step
@@ -287,10 +295,10 @@ def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]
         )
     if (training := subject.checkpoint.training) and not training.is_finished:
         return (wording.command("resume-train", subject.checkpoint.home.parent),)
-    if subject.checkpoint.kind == "adapter" and not codes & {
-        "adapter-unsupported",
-        "adapter-alters-base",
-    }:
+    if "adapter-alters-base" in codes and subject.config and subject.config.has_recomputable_start:
+        codes.remove("adapter-alters-base")
+    blocks = codes & {"adapter-unsupported", "adapter-alters-base"}
+    if subject.checkpoint.kind == "adapter" and not blocks:
         needs_base = ["--base", "BASE"] if "base-unresolved" in codes else []
         return (wording.command("merge", subject.name, *needs_base),)
     return (wording.command("validate", subject.name),)

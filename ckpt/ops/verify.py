@@ -76,6 +76,7 @@ class Verifier:
             source.folder,
             source.home,
             side_weights=is_usual and "side-weights" not in self._allow,
+            base_is_residual="adapter-alters-base" in self._allow,
             stands_for_run=not Path(source.name).is_file(),
         )
         if source.weights and peft_can_read(source.weights):

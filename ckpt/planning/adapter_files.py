@@ -41,14 +41,17 @@ def tensors_of(adapter: Adapter) -> dict[str, LazyTensor]:
         named += [(role, layer.stem, tensor) for role, tensor in leaves.items()]
     named += [(Role.TOKENS, tokens.module, tokens.rows) for tokens in adapter.tokens]
     named += [(Role.WHOLE, saved.stem, saved.tensor) for saved in adapter.saved]
-    return {Key(role, stem).canonical: tensor for role, stem, tensor in named if tensor}
+    for other in adapter.method_layers:
+        named += [(Role.WHOLE, f"{other.module}.{leaf}", t) for leaf, t in other.tensors.items()]
+    own = {Key(role, stem).canonical: tensor for role, stem, tensor in named if tensor}
+    return {**own, **adapter.shared}
 
 
 def config_of(adapter: Adapter) -> Json:
     config = {key: value for key, value in adapter.config.raw.items() if key not in _SWIFT_KEYS}
     if adapter.untargeted:  # PEFT must load every tensor that we write
         config |= exact_targets(adapter)
-    return {**config, "peft_type": "LORA"}
+    return {**config, "peft_type": adapter.config.method}
 
 
 def exact_targets(adapter: Adapter) -> Json:
@@ -62,13 +65,10 @@ def plan_copy(
     adapter: Adapter,
     lineage: manifest.Lineage | None = None,
     *,
-    base_is_final: bool = False,
     dtype: DType | None = None,
 ) -> Plan:
-    """Plan the adapter's files. `base_is_final` keeps PEFT from changing the base once more."""
-    config = config_of(adapter) | ({"init_lora_weights": True} if base_is_final else {})
     recipes = {name: Recipe.cast(tensor, dtype) for name, tensor in tensors_of(adapter).items()}
-    return plan_files(config, recipes, lineage)
+    return plan_files(config_of(adapter), recipes, lineage)
 
 
 def plan_files(

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ckpt import wording
 from ckpt.adapters import adapter, inferred, matching
-from ckpt.adapters.adapter import Adapter, Entry
+from ckpt.adapters.adapter import Adapter, Entry, LoraLayer
 from ckpt.adapters.config import LoraConfig
+from ckpt.adapters.methods.layers import MethodLayer
+from ckpt.adapters.methods.table import LORA
 from ckpt.checks import continuation, models, stages
 from ckpt.checks.adapters import untargeted
 from ckpt.checks.guard import Guard, Report
@@ -54,6 +57,11 @@ def read_stages(
     for source in sources:
         # Only the first was trained on the base as it is.
         repaired = repair(source, None if loaded else base, read)
+        if repaired.config.base_altering_init and "adapter-alters-base" in read.guard.allow:
+            read.guard.report.assumed.append(
+                f"The base is the residual that {repaired.config.base_altering_init} left."
+            )
+            repaired = repaired.reconfigured(init_lora_weights=True)
         files, kept = adapter.side_files(source), list[Path]()
         if "side-weights" not in read.guard.allow or read.keeps_side_weights:
             repaired = adapter.with_side_files(repaired, source, read.adapter_name, base_names)
@@ -134,6 +142,9 @@ def repair(source: Checkpoint, base: Draft | None, read: ReadOptions) -> Adapter
     config = adapter.config_of(source) if source.adapter_config is not None else None
     if config:
         config.check_mergeable()
+    if config and config.method != LORA and alpha is not None:
+        message = f"--alpha is for LoRA, and {source.name} is {config.method}."
+        raise CkptError("wrong-kind", message, "Leave --alpha out.")
     flat = [
         key
         for key, tensor in found
@@ -160,7 +171,9 @@ def repair(source: Checkpoint, base: Draft | None, read: ReadOptions) -> Adapter
             f"The config of {source.name} did not target {wording.some(skipped)}, so PEFT would "
             "skip those tensors. They are kept, with the config's lora_alpha."
         )
-    if is_state_dict:
+    whole_names = {saved.target for saved in repaired.saved}
+    numbered = [m.target for m in repaired.method_layers if re.search(r"\.[0-9]+\.", m.module)]
+    if is_state_dict or whole_names.intersection(numbered):
         repaired = without_frozen(repaired, source, base, report)
     if flat:
         _prove_whole(repaired, base)
@@ -172,14 +185,14 @@ def repair(source: Checkpoint, base: Draft | None, read: ReadOptions) -> Adapter
 
 def with_exact_targets(repaired: Adapter) -> Adapter:
     """Name each module in full: short names for one tower would also match in another."""
-    return reconfigured(repaired, **exact_targets(repaired))
+    return repaired.reconfigured(**exact_targets(repaired))
 
 
 def without_frozen(
     whole: Adapter, source: Checkpoint, base: Draft | None, report: Report
 ) -> Adapter:
     """Keep of a whole state dict what training changed."""
-    config, adapted = whole.config, {layer.module for layer in whole.layers}
+    config, adapted = whole.config, set(whole.modules)
     shards = source.shards if source.is_sharded else None
     if base is not None:
         kept = _differing(whole, base)
@@ -213,8 +226,8 @@ def without_frozen(
     bias = (
         config.raw.get("bias") if config.raw.get("bias") not in (None, "none") else settings["bias"]
     )
-    return reconfigured(
-        replace(whole, saved=tuple(kept)), modules_to_save=modules or None, bias=bias
+    return replace(whole, saved=tuple(kept)).reconfigured(
+        modules_to_save=modules or None, bias=bias
     )
 
 
@@ -271,7 +284,8 @@ def _in_the_optimizer(whole: Adapter, trained: set[LazyTensor]) -> list[adapter.
 
 
 def _under_the_lora(whole: Adapter, changed: set[str]) -> list[str]:
-    wrapped = [layer.target for layer in whole.layers if layer.target in changed]
+    layers: list[LoraLayer | MethodLayer] = [*whole.layers, *whole.method_layers]
+    wrapped = [layer.target for layer in layers if layer.target in changed]
     return [name for name in wrapped if not parameter_map.is_embedding_or_head(name)]
 
 
@@ -309,6 +323,8 @@ def _config(
     report: Report,
 ) -> LoraConfig:
     """The config as it is, with another alpha, or rebuilt from the tensors."""
+    if config and config.method != LORA:
+        return config
     adapter.group_leaves(source.name, found)
     if config is None and alpha is None:
         return adapter.config_of(source)  # which says that it is missing, and how to go on
@@ -390,8 +406,3 @@ def _only_a_slice(name: str, evidence: str) -> CkptError:
         "recovered.",
         "The other ranks' values are only in the run's sharded checkpoint, if there is one.",
     )
-
-
-def reconfigured(repaired: Adapter, **changes: object) -> Adapter:
-    config = repaired.config
-    return replace(repaired, config=LoraConfig({**config.raw, **changes}, config.source))

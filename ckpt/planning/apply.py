@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ckpt import wording
 from ckpt.adapters import matching
 from ckpt.adapters.adapter import HEAD_TASKS, Adapter, FullTensor, TokenRows
+from ckpt.adapters.methods import merging, replication, starts
 from ckpt.adapters.placement import Placement
 from ckpt.checks.adapters import missing_layers
 from ckpt.checks.finding import Finding, finding
@@ -20,6 +21,8 @@ from ckpt.model import heads, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
 from ckpt.model.ties import Ties
+
+_START_TOLERANCE = 0.5
 
 
 @dataclass
@@ -38,8 +41,7 @@ def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None =
     """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises."""
     applied = Applied(base.copy(), ParameterMap(base.shapes()))
     for adapter in adapters:
-        applied.parameters, untied = _apply(applied.draft, adapter)
-        applied.untied += untied
+        _apply(applied, adapter)
         applied.findings += missing_layers(adapter, applied.parameters)
         applied.findings += _lost_head(applied.draft, adapter)
     if guard:
@@ -51,7 +53,7 @@ def check_stages(base: Draft | None, adapters: Sequence[Adapter], guard: Guard) 
     """Check stages for an output that is an adapter: on the base, if that is at hand."""
     if base is not None:
         return apply_stages(base, adapters, guard)
-    adapted = {layer.module for adapter in adapters for layer in adapter.layers}
+    adapted = {module for adapter in adapters for module in adapter.modules}
     for adapter in adapters:
         guard.raise_if_blocking(missing_layers(adapter, elsewhere=adapted))
     return None
@@ -77,26 +79,31 @@ def _lost_head(draft: Draft, adapter: Adapter) -> Iterator[Finding]:
         )
 
 
-def _apply(draft: Draft, adapter: Adapter) -> tuple[ParameterMap, list[str]]:
+def _apply(applied: Applied, adapter: Adapter) -> None:
     """Use every tensor of the adapter, or raise."""
+    draft = applied.draft
     draft.recipes = {key: recipe.as_stored() for key, recipe in draft.recipes.items()}
     base_config = copy.deepcopy(draft.config)
-    parameters = matching.match(draft, adapter)
+    if adapter.config.replicated_layers:
+        replication.replicate(draft, adapter)
+    parameters = applied.parameters = matching.match(draft, adapter)
     stage = _Stage(draft, adapter, parameters)
     stage.replace_saved()
     stage.add_token_rows()
     for tokens in adapter.tokens:
         stage.assign_tokens(tokens)
+    if adapter.config.has_recomputable_start:
+        applied.findings += stage.remove_starts()
     for layer in adapter.layers:
         stage.placement.add_layer(layer)
-    untied = stage.ties.settle()
+    merging.add_layers(draft, stage.placement, adapter)
+    applied.untied += stage.ties.settle()
 
     if adapter.head or draft.recipes.keys() - parameters.shapes.keys():
         heads.change_class(draft, parameters)
         heads.add_trunk_prefix(draft, parameters)
     if draft.config != base_config or draft.shapes() != parameters.shapes:
         heads.check_loadable(draft, adapter.name, parameters, base_config)
-    return parameters, untied
 
 
 class _Stage:
@@ -131,6 +138,27 @@ class _Stage:
             raise CkptError("vocab-mismatch", message, "Use another checkpoint of the run.")
         if sizes:
             heads.resize_vocabulary(self._draft, self._adapter.name, self._parameters, sizes.pop())
+
+    def remove_starts(self) -> Iterator[Finding]:
+        name, init = self._adapter.name, self._adapter.config.base_altering_init
+        for layer in self._adapter.layers:
+            key = self.placement.whole_key(layer.target)
+            if not layer.is_embedding and self.ties.sharing(key):
+                message = f"{init} in {name} changed {key}, and with it the weights tied to it."
+                raise CkptError("adapter-unsupported", message, "Load it with PEFT instead.")
+        share = starts.remove(self._draft, self.placement, self._adapter)
+        self._draft.note(
+            f"{name} started by moving part of the base into its LoRA ({init}). That part was "
+            "worked out again from the base, and subtracted."
+        )
+        if not abs(share - 1) < _START_TOLERANCE:
+            yield finding(
+                "adapter-alters-base",
+                f"{name} was initialised with {init}, but not from {self._draft.name}: it holds "
+                f"{share:.0%} of the start that those weights give.",
+                "Give the original model with --base. Go on only if this one is the residual that "
+                "the run trained on.",
+            )
 
     def add_token_rows(self) -> None:
         """Grow the embedding and the head together, where every new row was trained."""

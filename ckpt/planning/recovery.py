@@ -65,7 +65,7 @@ def _plan_adapter(
     )
     name = name or repaired.config.base or bases.recorded_name(source)
     if name != repaired.config.base:
-        repaired = adapter_repair.reconfigured(repaired, base_model_name_or_path=name)
+        repaired = repaired.reconfigured(base_model_name_or_path=name)
         guard.report.changed.append(f"The config now names {name} as its base.")
     loaded = LoadedAdapter(source, repaired, tuple(lora_adapter.side_files(source)))
     # What it was trained on is recorded only where that is known, not where it merely fits.
@@ -84,10 +84,10 @@ def _pulled_out(model: Checkpoint, base: Draft | None, read: ReadOptions) -> Ada
     if not embedded.has_lora(model):
         message = f"{model.name} has no LoRA inside. Once it is merged, it cannot be pulled out."
         raise CkptError("wrong-kind", message, "Use the adapter that the run saved.")
-    inside = base_model.take_apart(model, read).adapter
+    config = base_model.take_apart(model, read).config
     every = lora_adapter.entries(model.name, model.tensors, read.adapter_name)
     found = [(key, tensor) for key, tensor in every if key.role is not Role.ORIGINAL]
-    whole = lora_adapter.assemble(model.name, inside.config, found)
+    whole = lora_adapter.assemble(model.name, config, found)
     return adapter_repair.without_frozen(
         adapter_repair.with_exact_targets(whole), model, base, read.guard.report
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ckpt.errors import CkptError, damaged
-from ckpt.formats import filenames, hub, jsonfile, paths, weights
+from ckpt.formats import dialects, filenames, hub, jsonfile, paths, weights
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks import shard_folders
 from ckpt.formats.ranks.shards import Shards
@@ -66,6 +66,20 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
+        """Its tensors, with an adapter of another tool's as PEFT would have saved it."""
+        return self.dialect.tensors(self._as_stored) if self.dialect else self._as_stored
+
+    @cached_property
+    def dialect(self) -> dialects.Dialect | None:
+        if self.weights is None or self.is_sharded or self.weights.name in weights.MODEL_FILES:
+            return None
+        try:
+            return dialects.identify(self._as_stored, self._adapter_config_as_stored)
+        except CkptError:  # which whoever reads that file reports
+            return None
+
+    @cached_property
+    def _as_stored(self) -> dict[str, LazyTensor]:
         if self.snapshot and self.snapshot.remote_weights:
             return self.snapshot.remote_weights[1]
         if self.weights is None:
@@ -101,6 +115,11 @@ class Checkpoint:
 
     @cached_property
     def adapter_config(self) -> Json | None:
+        stored = self._adapter_config_as_stored
+        return self.dialect.config(self._as_stored, stored) if self.dialect else stored
+
+    @cached_property
+    def _adapter_config_as_stored(self) -> Json | None:
         return jsonfile.read_optional(self.folder / filenames.ADAPTER_CONFIG)
 
     @cached_property
@@ -120,7 +139,7 @@ class Checkpoint:
     def kind(self) -> Kind:
         if self.weights is None:
             return "empty"
-        if filenames.is_adapter_file(self.weights.name):
+        if filenames.is_adapter_file(self.weights.name) or self.dialect:
             return "adapter"
         try:
             tensors = self.tensors

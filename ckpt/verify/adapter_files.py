@@ -39,7 +39,7 @@ def peft_can_read(file: Path) -> bool:
     except pickle.UnpicklingError:  # it holds more than tensors, so PEFT refuses it too
         return False
     return bool(tensors) and all(
-        key.startswith(PREFIX)
+        key.startswith(PREFIX if config["peft_type"] == "LORA" else "base_model.")
         and not _WRAPPERS.search(key.removeprefix(PREFIX))
         and not _LIVE_NAME.search(key)
         and (tensor.ndim > 1 or not re.search(r"\.lora_[AB]\.weight$", key))
@@ -73,7 +73,8 @@ def side_tensors(stage: Stage) -> dict[Path, Tensors]:
     found = {}
     for file in (file for folder in folders for file in sorted(folder.iterdir())):
         is_weights = file.suffix in weight_files.SUFFIXES and file.is_file()
-        is_main = file.name.startswith(("adapter_model", "model.", "model-0", "pytorch_model"))
+        is_model = file.name.startswith(("model.", "model-0", "pytorch_model"))
+        is_main = is_model or filenames.is_adapter_file(file.name)
         is_state = filenames.is_hidden(file.name) or filenames.is_training_state(file.name)
         if is_weights and not is_state and (file.parent == extra or not is_main):
             with reported_as(unavailable, f"--verify cannot read {file}"):

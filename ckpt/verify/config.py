@@ -13,7 +13,7 @@ from typing import Any
 import transformers
 
 from ckpt.formats.jsonfile import Json
-from ckpt.verify import settings, trainers
+from ckpt.verify import adapter_files, settings, trainers
 from ckpt.verify.interface import Stage
 
 FILE = "config.json"
@@ -75,6 +75,23 @@ def accept_swift_length(
     asked = [trainers.swift_arguments(stage.settings).get("max_model_len") for stage in stages]
     if length and length in asked:
         wanted.get_text_config().max_position_embeddings = length
+
+
+def with_replicated_layers(config: Any, stages: Sequence[Stage]) -> Any:
+    """Give the config of the model once PEFT has repeated its layers."""
+    result = copy.deepcopy(config)
+    for stage in stages:
+        if spans := adapter_files.config(stage).get("layer_replication"):
+            order = [layer for span in spans for layer in range(*span)]
+            for key, value in list(vars(result).items()):
+                if (
+                    "layer" in key
+                    and isinstance(value, list)
+                    and len(value) == result.num_hidden_layers
+                ):
+                    setattr(result, key, [value[layer] for layer in order])
+            result.num_hidden_layers = len(order)
+    return result
 
 
 def differences(found: Any, wanted: Any) -> Iterator[str]:

@@ -24,6 +24,7 @@ class Stage:
     settings: Path  # the folder with the tokenizer and the settings that were saved with it
     repaired: Path | None = None  # a copy to load instead, where `peft_can_read` says no
     side_weights: bool = True  # false if the user chose to leave out the weight files beside it
+    base_is_residual: bool = False  # true if the user says that PiSSA's start is out of the base
     stands_for_run: bool = True  # false if the user named its file, and so wants no later one
 
 

@@ -18,7 +18,12 @@ from ckpt.verify.interface import Stage, reported_as, unavailable
 from ckpt.verify.loading import Loaded
 from ckpt.verify.weight_files import Tensors
 
-_ADAPTER_LEAF = re.compile(r"\.(lora_|ia3_|hada_|lokr_|oft_|trainable_tokens_).*")
+_PREFIXES = (
+    "lora_",
+    "trainable_tokens_",
+    *getattr(peft, "PEFT_TYPE_TO_PREFIX_MAPPING", {}).values(),
+)
+_ADAPTER_LEAF = re.compile(rf"\.({'|'.join(_PREFIXES)}).*")
 _HEADS = ("classifier", "score", "qa_outputs", "classification_head")
 
 
@@ -60,8 +65,9 @@ class Reference:
         config = peft.PeftConfig.from_pretrained(folder)
         config.inference_mode = True
         config.megatron_config = None  # or PEFT imports the module that the config names
-        if isinstance(getattr(config, "init_lora_weights", None), str):
-            config.init_lora_weights = True  # or PiSSA and its like change the base once more
+        init = getattr(config, "init_lora_weights", None)
+        if isinstance(init, str) and (stage.base_is_residual or init not in ("pissa", "olora")):
+            config.init_lora_weights = True  # or it changes the base once more, or wants data
         # A task makes PEFT demand a saved head, which transformers' own `add_adapter` never trains.
         if config.task_type not in classes.HEAD_TASKS or not _head_matrices(saved):
             config.task_type = None

@@ -109,7 +109,7 @@ def _verify(
     differences = [
         *(difference for stage in stages for difference in runs.differences(stage)),
         *companions.encoding_faults(output),
-        *config.differences(found, wanted),
+        *config.differences(found, config.with_replicated_layers(wanted, stages)),
         *tokenizers.differences,
         *companions.processor_differences(output, base, stages, overrides),
         *sentence_modules.differences(output, base, stages, overrides),

@@ -146,7 +146,7 @@ def lora_warnings(config: TrainConfig) -> Iterator[str]:
         return
     model.lora_config(config)  # wrong options fail now, and not after the model has loaded
     described = LoraConfig(config_file.as_json(config)["lora"], "`lora` in the config")
-    if method := described.base_altering_init:
+    if (method := described.base_altering_init) and not described.has_recomputable_start:
         yield f"{method} changes the base, so `ckpt merge` will not take this adapter as it is."
     try:
         described.check_mergeable()

@@ -128,7 +128,7 @@ def _pin(config: TrainConfig, opened: BaseModel, parents: Path, guard: Guard, no
     for number, each in enumerate(loaded, 1):
         is_continued = config.continue_from and each is loaded[-1]
         lineage = lineage.then(each.stage)
-        unnamed = adapter_repair.reconfigured(each.adapter, base_model_name_or_path=None)
+        unnamed = each.adapter.reconfigured(base_model_name_or_path=None)
         plan = adapter_files.plan_copy(unnamed, lineage)
         taken = adapter_files.add_companions(plan, loaded[:number], opened.checkpoint, guard, {})
         own = [key for key, value in taken.config.changes.items() if merged_in.get(key) != value]

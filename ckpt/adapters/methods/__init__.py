@@ -1,0 +1,1 @@
+"""PEFT's methods other than plain LoRA, and the variants of LoRA that change the base first."""
