@@ -204,6 +204,7 @@ FAMILIES: dict[str, dict[str, Code]] = {
             "The base is quantized. An error in a merge, unless it is bitsandbytes or FP8.", BLOCKS
         ),
         "rounding-loss": _warning("Rounding to 16 bits took much of the update out of a merge."),
+        "rank-loss": _warning("An extracted adapter's rank is too low for the whole change."),
     },
     "Models": {
         "model-partial": _error(
@@ -283,6 +284,9 @@ FAMILIES: dict[str, dict[str, Code]] = {
         "write-failed": _error("The system refused a write."),
         "alpha-unknown": _error("Nothing records `lora_alpha`, so any result would be a guess."),
         "stack-inexact": _error("No single adapter does what these do in turn."),
+        "blend-inexact": _error("No single adapter has the weighted sum of these updates."),
+        "blend-mismatch": _error("The inputs of a blend have other tensors, shapes or kinds."),
+        "rank-unknown": _error("The change to extract is not of low rank, and no rank is given."),
         "config-invalid": _error("A training config has an unknown key or an impossible value."),
         "data-invalid": _error("A data file, or a row in it, cannot be read as a sample."),
         "model-unloadable": _error("transformers cannot load the model or its tokenizer."),

@@ -44,13 +44,15 @@ class Stage:
     name: str
     step: int | None = None
     continues: tuple[str, ...] = ()  # the ids of earlier states of this same adapter
-    members: tuple[Stage, ...] = ()  # of a stack
+    members: tuple[Stage, ...] = ()  # of a stack or a blend
     run: str | None = None  # the id of the run of ours that trained it
     quantization: Quantization | None = None  # of the base with all earlier stages merged in
+    weight: float | None = None  # as a member of a blend
 
     def parts(self) -> list[Stage]:
-        """The trained adapters that this stands for."""
-        return [part for member in self.members for part in member.parts()] or [self]
+        """The trained adapters that this stands for. A blend stands for none of its members."""
+        stacked = (member for member in self.members if member.weight is None)
+        return [part for member in stacked for part in member.parts()] or [self]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Root:
     name: str | None = None
     revision: str | None = None
     fingerprint: Json | None = None
+    members: tuple[Stage, ...] = ()  # the models that it is a blend of
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ class Lineage:
             members = tuple(map(cut, stage.members))
             return replace(stage, name=_own_name(stage.name), members=members)
 
-        base = replace(self.base, name=self.base.name and _own_name(self.base.name))
+        name = self.base.name and _own_name(self.base.name)
+        base = replace(self.base, name=name, members=tuple(map(cut, self.base.members)))
         return Lineage(base, tuple(map(cut, self.adapters)))
 
 
@@ -216,14 +220,16 @@ def _decode(body: Json) -> Manifest:
 
 
 def _decode_root(entry: Json) -> Root:
-    return Root(entry["name"], entry["revision"], entry["fingerprint"])
+    members = tuple(map(_decode_stage, entry.get("members", ())))
+    return Root(entry["name"], entry["revision"], entry["fingerprint"], members)
 
 
 def _decode_stage(entry: Json) -> Stage:
     members, continues = tuple(map(_decode_stage, entry["members"])), tuple(entry["continues"])
     rounded = _decode_quantization(entry["quantization"]) if entry.get("quantization") else None
+    run, weight = entry["run"], entry.get("weight")
     return Stage(
-        entry["id"], entry["name"], entry["step"], continues, members, entry["run"], rounded
+        entry["id"], entry["name"], entry["step"], continues, members, run, rounded, weight
     )
 
 
