@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -20,6 +21,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all that the libraries allocated on import
 
 
 def pytest_runtest_setup(item):

@@ -108,10 +108,11 @@ def test_spaces_chinese_and_windows_spellings_in_a_locale_without_utf_8(adapter,
 def test_calls_that_only_linux_has_are_optional(system, adapter, base, out):
     """Only our modules take it for another system: torch would look for its libraries."""
     before = f"""
-import os, sys, types, psutil
+import fcntl, os, sys, types, psutil
 from ckpt.engine import devices
 from ckpt.store import disk
 disk.sys = devices.sys = types.SimpleNamespace(platform={system!r})
+fcntl.F_FULLFSYNC = fcntl.F_GETFD
 del os.posix_fadvise, os.sched_getaffinity
 psutil.Process.memory_info = lambda _: types.SimpleNamespace(peak_wset=1)
 """

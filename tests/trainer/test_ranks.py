@@ -123,7 +123,7 @@ from ckpt_trainer.distributed import launch, ranks
 sys.setswitchinterval(5)  # so that gloo's thread is not handed the GIL by chance
 for attempt in range(50):
     os.environ[launch.STORE_VARIABLE] = f"{sys.argv[1]}/{attempt}"
-    with ranks.join(types.SimpleNamespace(use_cpu=True, stage=1)):
+    with ranks.join(types.SimpleNamespace(use_cpu=True, stage=1, ddp_timeout=60)):
         torch.distributed.all_reduce(torch.zeros(4_000_000), async_op=True)
 """
 
