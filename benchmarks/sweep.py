@@ -25,8 +25,8 @@ import transformers
 
 import ckpt
 from benchmarks import tiny_classes
+from ckpt.formats.bitsandbytes_import import import_bitsandbytes
 from ckpt.model.libraries import hub_kernels, quiet
-from ckpt.verify.run import import_bitsandbytes
 from ckpt.wording import cause
 
 CPU_SECONDS = 20

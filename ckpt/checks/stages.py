@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class LoadedAdapter:
     checkpoint: Checkpoint
     adapter: Adapter
     kept_files: tuple[Path, ...] = ()  # side files that go into the output as they are
+    is_unrounded: bool = False  # whether a QLoRA goes on weights that are not rounded to 4 bits
 
     @cached_property
     def stage(self) -> Stage:
@@ -35,7 +36,7 @@ class LoadedAdapter:
         if recorded and recorded.kind == "adapter" and recorded.lineage.adapters:
             last = recorded.lineage.adapters[-1]
             if last.id == self.adapter.id:
-                return last
+                return replace(last, quantization=None) if self.is_unrounded else last
         try:
             step = self.checkpoint.history.step if self.checkpoint.history else None
         except CkptError:
@@ -75,6 +76,12 @@ def lineage_of(base: Checkpoint, plain_tensors: Tensors | None = None) -> Lineag
     return Lineage(
         Root(base.lasting_name, base.revision, fingerprint.take(plain_tensors or base.tensors))
     )
+
+
+def is_unrounded_in(lineage: Lineage, stage: Stage) -> bool:
+    """Whether the lineage holds this stage, on weights that were not rounded to 4 bits for it."""
+    first = stage.parts()[0].id
+    return any(each.parts()[0].id == first and not each.quantization for each in lineage.adapters)
 
 
 def copied_stages(run: Path) -> list[Path]:
@@ -119,6 +126,7 @@ def check(
         before = held.then(*(earlier.stage for earlier in loaded[:index]))
         found += _repeats(each, held, before, base)
         found += _ancestors(each, held, before, base, loaded[index + 1 :])
+        found += _other_rounding(each, held, base)
     if base is not None:
         found += _frozen_in_shards(loaded[0], base) or _named_base(loaded[0], base)
     return found
@@ -211,6 +219,25 @@ def _ancestors(
     ]:
         message = f"{name} was trained without {wording.some(extra)}, and would go on top of it."
         yield finding("base-mismatch", message, "Nothing, if you mean to combine them.", "warning")
+
+
+def _other_rounding(
+    each: LoadedAdapter, held: Lineage, base: Checkpoint | None
+) -> Iterator[Finding]:
+    """Report a base that holds an earlier QLoRA, merged the other way than it was for this one."""
+    if base is None or each.ancestry is None:
+        return
+    for ours, theirs in ((held, each.ancestry), (each.ancestry, held)):
+        for stage in ours.adapters:
+            if stage.quantization and is_unrounded_in(theirs, stage):
+                was, is_now = ("unrounded", "rounded") if ours is held else ("rounded", "unrounded")
+                yield finding(
+                    "base-mismatch",
+                    f"{each.adapter.name} was trained with {stage.name} on {was} weights, and "
+                    f"{base.name} has it on {is_now} ones.",
+                    f"Merge all the stages at once, into {held.base.name}.",
+                    "warning",
+                )
 
 
 def _named_base(first: LoadedAdapter, base: Checkpoint) -> Iterator[Finding]:

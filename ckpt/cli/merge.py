@@ -46,6 +46,11 @@ def _device(_context: click.Context, _option: click.Parameter, name: str) -> str
     help="Verify on this text too. Repeatable, and implies --verify.",
 )
 @click.option("--trust-remote-code", is_flag=True, help="Let --verify run the model's own code.")
+@click.option(
+    "--unrounded-base",
+    is_flag=True,
+    help="Merge a QLoRA into the original weights, not the 4-bit ones that it was trained on.",
+)
 @options.set_values
 @options.keep_side_weights
 @options.adapter_name

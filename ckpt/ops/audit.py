@@ -10,6 +10,7 @@ import numpy as np
 
 from ckpt import wording
 from ckpt.adapters import embedded
+from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import devices, executor
 from ckpt.engine.recipes import Recipe, Rescale, Round
 from ckpt.errors import CkptError
@@ -18,7 +19,8 @@ from ckpt.formats.tensor import LazyTensor
 from ckpt.model import modelconfig, parameter_map, ties
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
-from ckpt.planning import adapter_repair, base_model
+from ckpt.planning import adapter_repair, base_model, qlora
+from ckpt.planning.base_model import BaseModel
 from ckpt.planning.options import ReadOptions
 from ckpt.store.checkpoint import Checkpoint
 
@@ -50,7 +52,17 @@ def audit(
     read = ReadOptions(adapter_name=adapter_name)
     opened = base_model.open_base_model(base, ReadOptions(read.guard))
     usable = [adapter_repair.usable_source(source, read) for source in sources]
-    applied = opened.with_stages(opened.stages(usable, read))
+    loaded = opened.stages(usable, read)
+    result = _audit(opened, loaded, merged)
+    if not result.ok and any(each.stage.quantization for each in loaded):
+        # Other tools merge a QLoRA into the unrounded weights, as --unrounded-base does.
+        unrounded = _audit(opened, qlora.settle(loaded, read.guard, rounds_base=False), merged)
+        return min(result, unrounded, key=lambda each: len(each.faults))
+    return result
+
+
+def _audit(opened: BaseModel, loaded: Sequence[LoadedAdapter], merged: Checkpoint) -> Audit:
+    applied = opened.with_stages(loaded)
     draft, untied = applied.draft, applied.untied
     found, faults = _line_up(draft, embedded.plain_tensors(merged), applied.parameters)
     config = merged.config or {}

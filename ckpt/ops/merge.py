@@ -71,6 +71,7 @@ def merge(
     trust_remote_code: bool = False,
     overrides: Mapping[str, Any] | None = None,
     keep_side_weights: bool = False,
+    unrounded_base: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
     dry_run: bool = False,
@@ -82,9 +83,17 @@ def merge(
     that the first adapter names. `progress` is called with the bytes written and their total.
     `prompts` are texts for `verify` to run both models on, and imply it. `overrides` sets values
     in the output by `[FILE:]KEY`. `keep_side_weights` copies weights that fit nowhere.
+    `unrounded_base` merges a QLoRA into the original weights, and not into the 4-bit ones that it
+    was trained on.
     """
     started, guard = time.monotonic(), Guard(allow)
-    read = ReadOptions(guard, base, adapter_name, keeps_side_weights=keep_side_weights)
+    read = ReadOptions(
+        guard,
+        base,
+        adapter_name,
+        keeps_side_weights=keep_side_weights,
+        rounds_base=not unrounded_base,
+    )
     options = OutputOptions(
         output,
         force,

@@ -20,7 +20,7 @@ from ckpt.formats.tensor import main_dtype
 from ckpt.model.draft import Draft
 from ckpt.ops.live import watching_inputs
 from ckpt.ops.output import choose, writing
-from ckpt.planning import adapter_files, adapter_repair, base_model, bases
+from ckpt.planning import adapter_files, adapter_repair, base_model, bases, qlora
 from ckpt.planning.apply import apply_stages, check_stages
 from ckpt.planning.options import OutputOptions, ReadOptions, parse_overrides
 from ckpt.store.checkpoint import Checkpoint
@@ -74,6 +74,7 @@ def stack(
     loaded = adapter_repair.complete_stages(loaded, start, held, guard)
     in_turn = check_stages(draft, [each.adapter for each in loaded], guard)
 
+    rounding = qlora.of_stack(loaded, guard)
     stacked = stacking.stack([each.adapter for each in loaded], rank)
     name = start.lasting_name if start and base is not None else bases.recorded_name(sources[0])
     revision = loaded[0].adapter.config.raw.get("revision") if base is None else None
@@ -88,7 +89,9 @@ def stack(
             written = lora_adapter.read(staged, with_sides=False)
             if draft and in_turn:
                 _check_outline(draft, in_turn.draft, written)
-            stage = Stage(written.id, str(paths.real(target)), members=tuple(members))
+            stage = Stage(
+                written.id, str(paths.real(target)), members=tuple(members), quantization=rounding
+            )
             plan.manifest = replace(plan.manifest, lineage=lineage.then(stage))
     chosen = [note for source in sources for note in source.notes]
     return StackResult(

@@ -14,7 +14,7 @@ from ckpt.formats import filenames
 from ckpt.model import libraries
 from ckpt.planning import adapter_files
 from ckpt.planning.base_model import BaseModel
-from ckpt.verify.interface import Overrides, Stage, Verification, unavailable
+from ckpt.verify.interface import Overrides, Rounding, Stage, Verification, unavailable
 
 __all__ = ["Verification", "Verifier"]
 
@@ -78,6 +78,9 @@ class Verifier:
             side_weights=is_usual and "side-weights" not in self._allow,
             stands_for_run=not Path(source.name).is_file(),
         )
+        if record := loaded.stage.quantization:
+            rounding = Rounding(frozenset(record.matrices), record.block_size, record.dtype)
+            stage = replace(stage, rounding=rounding)
         if source.weights and peft_can_read(source.weights):
             return stage
         own = tuple(saved for saved in adapter.saved if saved.side_file is None)

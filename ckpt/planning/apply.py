@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,8 @@ from ckpt.model import heads, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
 from ckpt.model.ties import Ties
+from ckpt.planning import qlora
+from ckpt.store.manifest import Quantization
 
 
 @dataclass
@@ -34,10 +37,22 @@ class Applied:
         return modelconfig.vocabulary_size(self.draft.config)
 
 
-def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None = None) -> Applied:
-    """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises."""
+def apply_stages(
+    base: Draft,
+    adapters: Iterable[Adapter],
+    guard: Guard | None = None,
+    roundings: Iterable[Quantization | None] = (),
+) -> Applied:
+    """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises.
+
+    `roundings` says for each adapter how the model so far is rounded to 4 bits before it.
+    """
     applied = Applied(base.copy(), ParameterMap(base.shapes()))
-    for adapter in adapters:
+    draft = applied.draft
+    for adapter, rounding in itertools.zip_longest(adapters, roundings):
+        draft.recipes = {key: recipe.as_stored() for key, recipe in draft.recipes.items()}
+        if rounding:
+            qlora.round_weights(draft, rounding, adapter.name)
         applied.parameters, untied = _apply(applied.draft, adapter)
         applied.untied += untied
         applied.findings += missing_layers(adapter, applied.parameters)
@@ -79,7 +94,6 @@ def _lost_head(draft: Draft, adapter: Adapter) -> Iterator[Finding]:
 
 def _apply(draft: Draft, adapter: Adapter) -> tuple[ParameterMap, list[str]]:
     """Use every tensor of the adapter, or raise."""
-    draft.recipes = {key: recipe.as_stored() for key, recipe in draft.recipes.items()}
     base_config = copy.deepcopy(draft.config)
     parameters = matching.match(draft, adapter)
     stage = _Stage(draft, adapter, parameters)

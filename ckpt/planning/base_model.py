@@ -22,7 +22,7 @@ from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors
 from ckpt.model import modelconfig, saved_names
 from ckpt.model.draft import Draft
-from ckpt.planning import adapter_repair, bases, pairing
+from ckpt.planning import adapter_repair, bases, pairing, qlora
 from ckpt.planning.apply import Applied, apply_stages
 from ckpt.planning.options import ReadOptions
 from ckpt.store import locate
@@ -40,22 +40,36 @@ class BaseModel:
     config: Json | None
     inside: list[LoadedAdapter] = field(default_factory=list)  # merged before any other stage
     code_folder: Path | None = None
-    is_dequantized: bool = False
+    schemes: tuple[str, ...] = ()  # that its tensors were decoded from, such as "NF4"
+
+    @property
+    def is_dequantized(self) -> bool:
+        return bool(self.schemes)
 
     @cached_property
     def lineage(self) -> Lineage:
         """The model's lineage, with any LoRA inside it as merged."""
-        # Dequantized values would count as different from the original's, and not as unknown.
-        own = stages.lineage_of(self.checkpoint, None if self.is_dequantized else self.tensors)
+        tensors = self.tensors
+        if self.schemes:
+            # Under their own names, decoded values would count as other weights than the
+            # original's. So they are compared only with a model of the same scheme.
+            mark = f" ({', '.join(self.schemes)})"
+            tensors = {name + mark if t.reader else name: t for name, t in tensors.items()}
+        own = stages.lineage_of(self.checkpoint, tensors)
         return own.then(*(each.stage for each in self.inside))
 
     def stages(self, sources: Sequence[Checkpoint], read: ReadOptions) -> list[LoadedAdapter]:
         """These usable adapters, and whichever of their ancestors this model lacks."""
         loaded = adapter_repair.read_stages(sources, self.draft(), read)
-        return adapter_repair.complete_stages(loaded, self.checkpoint, self.lineage, read.guard)
+        loaded = adapter_repair.complete_stages(loaded, self.checkpoint, self.lineage, read.guard)
+        loaded = qlora.settle(loaded, read.guard, rounds_base=read.rounds_base)
+        read.guard.warn(qlora.rounded_twice(self, loaded))
+        return loaded
 
     def with_stages(self, loaded: Sequence[LoadedAdapter], guard: Guard | None = None) -> Applied:
-        return apply_stages(self.draft(), [each.adapter for each in (*self.inside, *loaded)], guard)
+        every = [*self.inside, *loaded]
+        roundings = [each.stage.quantization for each in every]
+        return apply_stages(self.draft(), [each.adapter for each in every], guard, roundings)
 
     def draft(self) -> Draft:
         return Draft.of(self.checkpoint.name, self.config, self.tensors)
@@ -91,7 +105,7 @@ def open_base_model(
     guard.raise_if_blocking(filter(None, [refusal]))
     if dense:
         config = modelconfig.dequantized(model.config, dense.dtype) if model.config else None
-        opened = BaseModel(model, dense.tensors, config, is_dequantized=True)
+        opened = BaseModel(model, dense.tensors, config, schemes=dense.schemes)
         guard.report.changed.append(
             f"Dequantized {model.name} from {', '.join(dense.schemes)} to {dense.dtype.name}. "
             "Quantizing the result again loses part of the update."

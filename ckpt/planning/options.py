@@ -27,6 +27,7 @@ class ReadOptions:
     alpha: float | None = None
     widens_targets: bool = False  # whether a config that leaves tensors out is repaired, or refused
     keeps_side_weights: bool = False  # whether weights that fit nowhere are copied, or refused
+    rounds_base: bool = True  # whether the weights under a QLoRA are rounded as they were for it
 
     def __post_init__(self) -> None:
         if self.alpha is not None and not (math.isfinite(self.alpha) and self.alpha > 0):

@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.verify import classes, outputs, reference, settings, weights
+from ckpt.verify import classes, outputs, qlora, reference, settings, weights
 from ckpt.verify.interface import (
     Stage,
     Verification,
@@ -110,11 +110,15 @@ def _trained(merged: Loaded, base: Loaded, stages: Sequence[Stage]) -> Reference
     for name, tensor in base.model.state_dict().items():
         if name in unused and tensor.shape == state[name].shape:
             tensor.copy_(state[name])
-    for stage in stages[:-1]:
+    # Now, while the parameters still know which stored tensors they are.
+    rounded = [qlora.parameters(base, stage.rounding) for stage in stages]
+    for index, stage in enumerate(stages):
+        if index:
+            trained.fold()
+            trained.round(base.dtype_of)
+        if stage.rounding:
+            qlora.round_weights(trained.model, rounded[index], stage.rounding)
         trained.add(stage)
-        trained.fold()
-        trained.round(base.dtype_of)
-    trained.add(stages[-1])
     return trained
 
 

@@ -17,6 +17,15 @@ _SHOWN = 5
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What the lineage says of the 4-bit load under a QLoRA."""
+
+    matrices: frozenset[str]  # by their names in the base's files
+    block_size: int
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Stage:
     """One adapter of a merge."""
 
@@ -25,6 +34,7 @@ class Stage:
     repaired: Path | None = None  # a copy to load instead, where `peft_can_read` says no
     side_weights: bool = True  # false if the user chose to leave out the weight files beside it
     stands_for_run: bool = True  # false if the user named its file, and so wants no later one
+    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)

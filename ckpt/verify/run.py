@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import logging
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +12,7 @@ import psutil
 import torch
 
 from ckpt import wording
+from ckpt.formats.bitsandbytes_import import import_bitsandbytes
 from ckpt.verify import (
     adapter_files,
     classes,
@@ -53,6 +52,11 @@ def check_possible(base: Path, stages: Sequence[Stage], *, trust_remote_code: bo
             raise unavailable(f"--verify cannot decode {base}, which is quantized with {method}.")
         name = next(iter(classes.acceptable(raw, stages)), None)
         classes.check_available(base, raw, name, trust_remote_code)
+    if any(stage.rounding for stage in stages) and not importlib.util.find_spec("bitsandbytes"):
+        raise unavailable(
+            "--verify lets bitsandbytes round the base under a QLoRA, and it is not installed.",
+            "pip install bitsandbytes",
+        )
     if not loading.STREAMS:
         needed = 3 * 4 * sum(tensor.numel() for tensor in tensors.values())  # three fp32 models
         if needed > (free := psutil.virtual_memory().available):
@@ -132,23 +136,6 @@ def _verify(
         instead = "and not on the prompts" if prompts else "and not on text"
         remarks.append(f"Without a tokenizer, the models ran on random tokens {instead}.")
     return replace(result, remarks=tuple(remarks))
-
-
-def import_bitsandbytes() -> None:
-    """Import it before PEFT does: on some CPUs it asks the Hub for a kernel, and warns without."""
-    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
-        return
-    logger, kernels = logging.getLogger("bitsandbytes"), sys.modules.get("kernels")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # importing it now fails
-    try:
-        importlib.import_module("bitsandbytes")
-    finally:
-        logger.setLevel(level)
-        del sys.modules["kernels"]
-        if kernels is not None:
-            sys.modules["kernels"] = kernels
 
 
 def _class_name(output: Path, base: Path, stages: Sequence[Stage]) -> str:

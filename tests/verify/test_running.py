@@ -15,6 +15,7 @@ import ckpt
 from benchmarks import tiny_classes
 from ckpt.adapters.config import LoraConfig
 from ckpt.engine import arithmetic, executor
+from ckpt.formats.bitsandbytes_import import import_bitsandbytes
 from ckpt.verify import deferred, run, weights
 from fixtures import tiny
 from tests.helpers import needs, refused
@@ -167,7 +168,7 @@ def test_bitsandbytes_neither_warns_nor_asks_for_a_kernel(tmp_path, monkeypatch,
     monkeypatch.setitem(sys.modules, "kernels", kernels := types.SimpleNamespace(get_kernel=None))
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # so that the real one comes back
     del sys.modules["bitsandbytes"]
-    run.import_bitsandbytes()
+    import_bitsandbytes()
     assert not hasattr(sys.modules["bitsandbytes"], "get_kernel")
     assert (sys.modules["kernels"], caplog.records) == (kernels, [])
 
