@@ -42,6 +42,9 @@ def settle(
 
 def round_weights(draft: Draft, rounding: Quantization, adapter_name: str) -> None:
     """Round the model so far, as it was rounded under this adapter."""
+    if rounding.type != "nf4" or rounding.double_quantization:
+        message = f"The base of {adapter_name} was rounded in a way that ckpt cannot repeat."
+        raise CkptError("quantized-base", message, "Add --unrounded-base.")
     if absent := [name for name in rounding.matrices if name not in draft.recipes]:
         raise CkptError(
             "base-mismatch",

@@ -32,11 +32,9 @@ def base(tmp_path):
 def train(folder, model, seed=1, *, in_4_bits=True, dtype=torch.float32, **lora):
     """Saves an adapter with the lineage that the trainer would give it. Returns the live model."""
     settings = BITSANDBYTES["nf4"] | {"bnb_4bit_compute_dtype": dtype}
+    how = {"quantization_config": transformers.BitsAndBytesConfig(**settings)} if in_4_bits else {}
     live = transformers.AutoModelForCausalLM.from_pretrained(
-        model,
-        torch_dtype=dtype,
-        device_map="cpu",
-        quantization_config=transformers.BitsAndBytesConfig(**settings) if in_4_bits else None,
+        model, torch_dtype=dtype, device_map="cpu", **how
     )
     for module in live.modules():
         module.support_avx512bf16_for_cpu = False
