@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ckpt.checks.finding import Finding
     from ckpt.errors import CkptError
+    from ckpt.ops.blend import BlendResult, blend
     from ckpt.ops.consolidate import ConsolidateResult, consolidate
+    from ckpt.ops.convert import ConvertResult, convert
     from ckpt.ops.diff import Difference, diff
+    from ckpt.ops.extract import ExtractResult, extract
     from ckpt.ops.inspect import Inspection, inspect
     from ckpt.ops.merge import MergeResult, merge
     from ckpt.ops.prune import PruneResult, prune
@@ -19,9 +22,12 @@ if TYPE_CHECKING:
     from ckpt.ops.validate import Validation, validate
 
 __all__ = [
+    "BlendResult",
     "CkptError",
     "ConsolidateResult",
+    "ConvertResult",
     "Difference",
+    "ExtractResult",
     "Finding",
     "Inspection",
     "MergeResult",
@@ -29,8 +35,11 @@ __all__ = [
     "RecoverResult",
     "StackResult",
     "Validation",
+    "blend",
     "consolidate",
+    "convert",
     "diff",
+    "extract",
     "inspect",
     "merge",
     "prune",
@@ -46,6 +55,9 @@ _HOMES = {
     "ops.inspect": ("Inspection", "inspect"),
     "ops.merge": ("MergeResult", "merge"),
     "ops.consolidate": ("ConsolidateResult", "consolidate"),
+    "ops.blend": ("BlendResult", "blend"),
+    "ops.convert": ("ConvertResult", "convert"),
+    "ops.extract": ("ExtractResult", "extract"),
     "ops.diff": ("Difference", "diff"),
     "ops.prune": ("PruneResult", "prune"),
     "ops.recover": ("RecoverResult", "recover"),

@@ -71,6 +71,29 @@ def stack(folder, tensors):
     return ["stack", "one", "two", "-o", "out"], "out"
 
 
+def blend_adapters(folder, tensors):
+    arguments, output = stack(folder, tensors)
+    return ["blend", *arguments[1:]], output
+
+
+def blend_models(folder, tensors):
+    return ["blend", "base", "base", "base", "-o", "out"], "out"
+
+
+def convert(folder, tensors):
+    return ["convert", "base", "--max-shard-size", "20MB", "-o", "out"], "out"
+
+
+def extract(folder, tensors):
+    """Many narrow layers, as the SVD of wide ones takes too long."""
+    layers = 12 * sum("q_proj" in name for name in tensors)
+    narrow = {f"layers.{n}.up.weight": torch.rand(32, 8 * WIDTH) for n in range(layers)}
+    for name, factor in (("before", 1), ("after", 2)):
+        (folder / name).mkdir()
+        save_file({k: factor * t for k, t in narrow.items()}, folder / name / "model.safetensors")
+    return ["extract", "after", "--base", "before", "--rank", "32", "-o", "out"], "out"
+
+
 def recover_a_model(folder, tensors):
     lora = save_adapter(folder / "inside", tensors, rank=4)
     frozen = {
@@ -113,7 +136,19 @@ def bases(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "prepare", [merge, stack, recover_a_model, recover_an_adapter, consolidate, strip_state]
+    "prepare",
+    [
+        merge,
+        stack,
+        blend_adapters,
+        blend_models,
+        convert,
+        extract,
+        recover_a_model,
+        recover_an_adapter,
+        consolidate,
+        strip_state,
+    ],
 )
 def test_a_larger_input_takes_no_more_memory(prepare, bases, tmp_path):
     peak, written = {}, {}

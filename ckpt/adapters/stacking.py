@@ -1,14 +1,13 @@
-"""Adapters that were trained one on the merge of the other, as one adapter on the first base."""
+"""Adapters that apply one after the other, as one adapter on the first base."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ckpt import wording
 from ckpt.adapters import factors, inferred
 from ckpt.adapters.adapter import Adapter, LoraLayer
 from ckpt.adapters.config import wrapping_order
@@ -32,16 +31,31 @@ class Stacked:
     errors: dict[str, float] = field(default_factory=dict)  # of each module that was compressed
 
 
-def stack(stages: Sequence[Adapter], rank: int | None = None) -> Stacked:
-    total = _Sum(stages)
+def stack(
+    stages: Sequence[Adapter],
+    rank: int | None,
+    inexact: Callable[[str], CkptError],
+    computed: Mapping[str, Recipe] | None = None,
+) -> Stacked:
+    """Join the stages, at no more than `rank`.
+
+    `inexact` makes the error from a reason why no adapter can. `computed` has, by target, recipes
+    to take the place of saved tensors.
+    """
+    total = _Sum(stages, inexact, computed or {})
     for stage in stages:
         total.add(stage)
     return total.write(rank)
 
 
 class _Sum:
-    def __init__(self, stages: Sequence[Adapter]) -> None:
-        self._stages = stages
+    def __init__(
+        self,
+        stages: Sequence[Adapter],
+        inexact: Callable[[str], CkptError],
+        computed: Mapping[str, Recipe],
+    ) -> None:
+        self._stages, self._inexact, self._computed = stages, inexact, computed
         self._layers: dict[str, list[LoraLayer]] = defaultdict(list)  # by their target
         self._whole = Draft("the stack", {}, {}, dtypes.F32)
         self._private: set[str] = set()
@@ -57,7 +71,7 @@ class _Sum:
             self._check_shape(stage, name, saved.tensor.shape if is_end else None)
             # It already holds what earlier stages did to it.
             self._cancel(name)
-            self._whole.recipes[name] = Recipe.copy_of(saved.tensor)
+            self._whole.recipes[name] = self._computed.get(name) or Recipe.copy_of(saved.tensor)
             if saved.is_private or (is_end and self._ends_changed):
                 self._private.add(name)
                 if not saved.is_private:
@@ -92,7 +106,7 @@ class _Sum:
         ):
             raise self._inexact("PEFT has no lora_bias beside adapted embeddings or experts")
         if not groups:
-            raise self._inexact("later stages replace every module that has a LoRA")
+            raise self._inexact("every module that has a LoRA is also saved whole")
         # One rank for all, with zeros where a module has less: llama.cpp reads no patterns.
         widest = max(sum(layer.rank for layer in layers) for layers in groups.values())
         widest = min(widest, rank or widest)
@@ -107,10 +121,11 @@ class _Sum:
                 result, stem, configured_as, layers, widest, has_bias
             )
 
-        adapted = {layers[0].module for layers in groups.values()}
+        # PEFT wraps a module once, or once for each of its parameters that it adapts.
+        wraps = Counter(layers[0].module for layers in groups.values())
         for name, recipe in self._whole.recipes.items():
             module, _, leaf = name.rpartition(".")
-            stem = f"{module}.base_layer.{leaf}" if module in adapted else name
+            stem = f"{module}{'.base_layer' * wraps[module]}.{leaf}" if module else name
             result.recipes[Key(Role.WHOLE, stem).canonical] = recipe
         shared = self._whole.recipes.keys() - self._private
         result.config = {
@@ -213,11 +228,6 @@ class _Sum:
             tensor = values.computed((len(rows), width), gather)
             result.recipes[Key(Role.TOKENS, module).canonical] = Recipe.copy_of(tensor)
         return {module: list(rows) for module, rows in self._tokens.items()}
-
-    def _inexact(self, reason: str) -> CkptError:
-        command = wording.command("merge", *(stage.name for stage in self._stages))
-        message = f"No single adapter does what these do in turn: {reason}."
-        return CkptError("stack-inexact", message, f"Merge them into the base instead: {command}")
 
 
 def _write_factors(

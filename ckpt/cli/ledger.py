@@ -6,7 +6,20 @@ from typing import TYPE_CHECKING
 from ckpt.cli.screen import Screen
 
 if TYPE_CHECKING:
+    from ckpt import BlendResult, ConvertResult, ExtractResult, StackResult
     from ckpt.engine.ledger import LedgerEntry
+
+
+def render_ending(
+    screen: Screen, result: BlendResult | ConvertResult | ExtractResult | StackResult
+) -> None:
+    """End a receipt: notes and findings, and after a dry run the files and the ledger."""
+    screen.notes(result.notes)
+    screen.findings(result.findings)
+    if result.dry_run:
+        screen.line()
+        screen.field("files", ", ".join(result.files))
+        render(screen, result.ledger)
 
 
 def render(screen: Screen, entries: Sequence[LedgerEntry]) -> None:

@@ -10,9 +10,12 @@ import sys
 import click
 
 from ckpt import streams
+from ckpt.cli.blend import blend
 from ckpt.cli.consolidate import consolidate
+from ckpt.cli.convert import convert
 from ckpt.cli.diff import diff
 from ckpt.cli.estimate import estimate
+from ckpt.cli.extract import extract
 from ckpt.cli.inspect import inspect
 from ckpt.cli.merge import merge
 from ckpt.cli.prune import prune
@@ -22,8 +25,31 @@ from ckpt.cli.stack import stack
 from ckpt.cli.train import resume_train, train
 from ckpt.cli.validate import validate
 
+_JOBS = {
+    "Look at a checkpoint": (inspect, validate, diff),
+    "Make a model": (merge, consolidate, convert),
+    "Combine, repair and take apart": (stack, blend, extract, recover),
+    "Train": (train, resume_train, estimate, prune),
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _GroupedByJob(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for job, commands in _JOBS.items():
+            rows = [
+                (f"{each.name:<{width}}", each.get_short_help_str(formatter.width - width - 4))
+                for each in commands
+            ]
+            with formatter.section(job):
+                formatter.write_dl(rows)
+
+
+@click.group(
+    cls=_GroupedByJob,
+    commands=[command for commands in _JOBS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="ckpt-toolkit")
 def cli() -> None:
     """Inspect, repair and merge fine-tuning checkpoints.
@@ -39,22 +65,6 @@ def cli() -> None:
     Shell completion (or zsh_source, or fish_source):
       eval "$(_CKPT_COMPLETE=bash_source ckpt)"
     """
-
-
-for command in (
-    inspect,
-    validate,
-    diff,
-    merge,
-    stack,
-    recover,
-    consolidate,
-    train,
-    resume_train,
-    estimate,
-    prune,
-):
-    cli.add_command(command)
 
 
 def main() -> None:

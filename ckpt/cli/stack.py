@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import ckpt
 from ckpt import wording
-from ckpt.cli import ledger, options
+from ckpt.cli import ledger, options, ranks
 from ckpt.cli.screen import Screen
 
 if TYPE_CHECKING:
@@ -29,6 +28,9 @@ if TYPE_CHECKING:
 def stack(adapters: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Join sequential runs into one adapter on the original base.
 
+    Use it when each adapter was trained on the merge of the one before. For adapters that were
+    trained side by side, or for checkpoints of one run, use `ckpt blend`.
+
     \b
     Examples:
       ckpt stack runs/stage1 runs/stage2 -o both
@@ -44,25 +46,5 @@ def _render(screen: Screen, result: StackResult) -> None:
     )
     screen.field("output", f"{result.output} ({wording.size(result.size_bytes)})", "bold")
     screen.field("base", result.base)
-    ranks = sorted(Counter(result.ranks.values()).items(), reverse=True)
-    screen.field("ranks", ", ".join(f"{rank} on {wording.count(n, 'module')}" for rank, n in ranks))
-    if len(ranks) > 1:
-        screen.field("", f"All are stored at rank {ranks[0][0]}, so that loaders scale alike.")
-    if not result.errors:
-        screen.field("error", "none beyond fp32 rounding")
-    else:
-        mean = sum(result.errors.values()) / len(result.errors)
-        screen.field(
-            "error",
-            f"{mean:.1%} of a module's update on average, {max(result.errors.values()):.1%} at "
-            "most",
-        )
-        screen.line()
-        modules = sorted(result.errors, key=wording.natural_order)
-        screen.table(
-            ("module", "error"), ((name, f"{result.errors[name]:.1%}") for name in modules), "<>"
-        )
-    screen.notes(result.notes)
-    screen.findings(result.findings)
-    if result.dry_run:
-        ledger.render(screen, result.ledger)
+    ranks.render(screen, result.ranks, result.errors)
+    ledger.render_ending(screen, result)

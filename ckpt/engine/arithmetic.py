@@ -53,7 +53,7 @@ class Arithmetic:
             self._threads.scratch = None
         tile = min(len(rows), max(1, self._device.tile_elements // recipe.columns))
         tile = len(rows) if recipe.needs_all_rows else tile
-        sources = _matrix(source, recipe.source.dtype, recipe.columns).split(tile)
+        sources = _matrix(source, recipe.start_dtype, recipe.columns).split(tile)
         outputs = _matrix(output, recipe.dtype, recipe.columns).split(tile)
         measures = Measures()
 

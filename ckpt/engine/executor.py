@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ckpt.engine import blocks
+from ckpt.engine.blocks import Buffers
 from ckpt.engine.devices import Cpu, Device
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import Plan
@@ -107,7 +109,7 @@ def _stored_whole(recipe: Recipe) -> Extent | None:
 def stream(recipes: dict[str, Recipe], device: Device) -> Iterator[tuple[str, memoryview]]:
     """The bytes that `write` would write, by tensor. Each piece is valid until the next."""
     with contextlib.ExitStack() as stack:
-        pipeline = _Pipeline(device, stack, needs_torch=any(r.updates for r in recipes.values()))
+        pipeline = _Pipeline(device, stack, any(r.updates for r in recipes.values()))
         for block, data, _ in pipeline.run(recipes):
             yield block.name, data
 
@@ -125,25 +127,12 @@ class _Block:
         return whole and Extent(whole.source, whole.offset + self.span.start, len(self.span))
 
 
-class _Buffers:
-    """The memory for one block on its way through. It is reused, and grows if it must."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._held: dict[str, memoryview] = {}
-
-    def get(self, use: str, size_bytes: int) -> memoryview:
-        if use not in self._held or len(self._held[use]) < size_bytes:
-            self._held[use] = self._device.allocate(max(size_bytes, self._device.block_bytes))
-        return self._held[use][:size_bytes]
-
-
 class _Pipeline:
     def __init__(self, device: Device, stack: contextlib.ExitStack, needs_torch: bool) -> None:
         self._device = device
-        self._free = [_Buffers(device) for _ in range(2 * device.workers + 2)]
+        self._free = [Buffers(device) for _ in range(2 * device.workers + 2)]
         self._settings = stack.enter_context(contextlib.ExitStack())
-        self._arithmetic: Future[Arithmetic] | None = None
+        self._arithmetic: Future[Arithmetic] = Future()
         if needs_torch:  # which takes seconds to import, so the copies go ahead meanwhile
             self._arithmetic = stack.enter_context(ThreadPoolExecutor(1)).submit(self._start_torch)
         self._pool = ThreadPoolExecutor(device.workers, "ckpt-block")
@@ -151,10 +140,12 @@ class _Pipeline:
 
     def run(self, recipes: dict[str, Recipe]) -> Iterator[tuple[_Block, memoryview, Measures]]:
         """The bytes of these tensors in order. Each piece is valid until the next is asked for."""
-        pending: deque[tuple[_Block, Future[tuple[memoryview, Measures]], _Buffers]] = deque()
-        blocks = (block for name, recipe in recipes.items() for block in self._split(name, recipe))
+        pending: deque[tuple[_Block, Future[tuple[memoryview, Measures]], Buffers]] = deque()
+        upcoming = (
+            block for name, recipe in recipes.items() for block in self._split(name, recipe)
+        )
         while True:
-            while self._free and (block := next(blocks, None)):
+            while self._free and (block := next(upcoming, None)):
                 buffers = self._free.pop()
                 pending.append((block, self._pool.submit(self._produce, block, buffers), buffers))
             if not pending:
@@ -172,45 +163,37 @@ class _Pipeline:
     def _split(self, name: str, recipe: Recipe) -> Iterator[_Block]:
         length, step = recipe.size_bytes, self._device.block_bytes
         if not recipe.is_copy:
-            length = recipe.source.elements // recipe.columns
-            widest = max(recipe.dtype.bits, recipe.source.dtype.bits) // 8
-            step = max(1, step // (widest * recipe.columns))
-            step = length if recipe.needs_all_rows else step
+            length, step = recipe.rows, blocks.rows_in_one(recipe, self._device)
         has_lora = any(isinstance(update, AddProduct) for update in recipe.updates)
         for index, (start, size) in enumerate(values.spans(length, step)):
             is_sample = has_lora and index % _SAMPLE_EVERY == 0
             stands_for = min(_SAMPLE_EVERY * step, length - start) if is_sample else 0
             yield _Block(name, recipe, range(start, start + size), stands_for)
 
-    def _produce(self, block: _Block, buffers: _Buffers) -> tuple[memoryview, Measures]:
+    def _produce(self, block: _Block, buffers: Buffers) -> tuple[memoryview, Measures]:
         recipe, span = block.recipe, block.span
         if recipe.is_copy:
             data = buffers.get("source", len(span))
             recipe.source.read_into(data, span.start)
             return data, Measures()
-        elements, stored = len(span) * recipe.columns, recipe.source.dtype
-        source = output = buffers.get("source", stored.size_bytes(elements))
-        recipe.source.read_into(source, stored.size_bytes(span.start * recipe.columns))
-        if recipe.dtype != stored:
-            output = buffers.get("output", recipe.dtype.size_bytes(elements))
-        per_row = Measures()
-        if recipe.updates:
-            assert self._arithmetic is not None
-            per_row = self._arithmetic.result().compute(
-                recipe, span, source, output, block.stands_for > 0
-            )
-        else:
-            values.cast(source, stored, output, recipe.dtype)
+        output, per_row = blocks.compute(
+            recipe, span, buffers, self._arithmetic.result, block.stands_for > 0
+        )
         if not values.is_finite(output, recipe.dtype):
             _explain_nonfinite(block, output)
         return output, per_row.times(block.stands_for)
 
 
 def _explain_nonfinite(block: _Block, output: memoryview) -> None:
-    """Raise, unless a cast has only passed on what was there, as in a mask."""
+    """Raise, unless a cast or a sum has only passed on what was there, as in a mask."""
     recipe, span = block.recipe, block.span
-    before = values.floats(recipe.source, span.start * recipe.columns, len(span) * recipe.columns)
-    after = values.decode(output, recipe.dtype)
+    where = span.start * recipe.columns, len(span) * recipe.columns
+    before, after = values.floats(recipe.source, *where), values.decode(output, recipe.dtype)
+    for number, operand in enumerate(recipe.operands, 1):
+        theirs = values.floats(operand.tensor, *where)
+        if not (np.isfinite(theirs) | ((theirs == before) & (theirs == after))).all():
+            message = f"{block.name} holds NaN or infinity in input number {number}."
+            raise CkptError("tensor-nonfinite", message, "Use a checkpoint from before that.")
     if recipe.updates and not np.isfinite(before).all():
         message = f"{block.name} holds NaN or infinity before any update is added."
         raise CkptError("tensor-nonfinite", message, "Use a sound copy of the base.")
@@ -219,6 +202,6 @@ def _explain_nonfinite(block: _Block, output: memoryview) -> None:
         fix = (
             "Use --dtype bfloat16 or float32."
             if recipe.dtype == dtypes.F16
-            else "Check the adapter."
+            else "Check the inputs with `ckpt validate`."
         )
         raise CkptError("tensor-nonfinite", message, fix)

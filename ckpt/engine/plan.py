@@ -10,6 +10,7 @@ from ckpt import wording
 from ckpt.engine.ledger import LedgerEntry
 from ckpt.engine.recipes import Recipe
 from ckpt.formats import filenames, jsonfile
+from ckpt.formats.dtypes import DType
 from ckpt.formats.source import Source
 from ckpt.store.manifest import Manifest
 
@@ -71,6 +72,11 @@ class Plan:
     @property
     def recipes(self) -> list[Recipe]:
         return [recipe for file in self.weight_files.values() for recipe in file.values()]
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the largest float tensor."""
+        return max(self.recipes, key=lambda r: (r.dtype.is_plain_float, r.size_bytes)).dtype
 
     @property
     def file_names(self) -> tuple[str, ...]:

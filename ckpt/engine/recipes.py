@@ -1,11 +1,13 @@
 """How an output tensor is made: a source, and the updates to apply to it in order.
 
+A recipe with operands starts from their weighted sum instead, and reads them side by side.
 Updates see a tensor as a matrix with `Recipe.columns` columns, and name the rows that they change.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -107,11 +109,20 @@ Update = AddProduct | Add | Assign | AssignTokens | Rescale | Round
 
 
 @dataclass(frozen=True)
+class Operand:
+    """One term of a weighted sum."""
+
+    tensor: LazyTensor
+    weight: float
+
+
+@dataclass(frozen=True)
 class Recipe:
     source: LazyTensor
     dtype: DType
     updates: tuple[Update, ...] = ()
     columns: int = 1
+    operands: tuple[Operand, ...] = ()
 
     @classmethod
     def copy_of(cls, tensor: LazyTensor) -> Recipe:
@@ -122,9 +133,18 @@ class Recipe:
         """A copy of the tensor, in `dtype` if it is a plain float."""
         return cls(tensor, dtype if dtype and tensor.dtype.is_plain_float else tensor.dtype)
 
+    @classmethod
+    def weighted_sum(cls, operands: Sequence[Operand], dtype: DType) -> Recipe:
+        """The sum of float tensors of one shape, rounded once."""
+        return cls(operands[0].tensor, dtype, operands=tuple(operands))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.source.shape
+
+    @property
+    def rows(self) -> int:
+        return self.source.elements // self.columns
 
     @property
     def size_bytes(self) -> int:
@@ -132,7 +152,12 @@ class Recipe:
 
     @property
     def is_copy(self) -> bool:
-        return not self.updates and self.dtype == self.source.dtype
+        return not self.updates and not self.operands and self.dtype == self.source.dtype
+
+    @property
+    def start_dtype(self) -> DType:
+        """The dtype of the values that its updates start from."""
+        return self.dtype if self.operands else self.source.dtype
 
     @property
     def needs_all_rows(self) -> bool:
@@ -143,15 +168,14 @@ class Recipe:
         if self.updates and self.columns != columns:  # so far it is only rounded, as a whole
             rows = range(self.source.elements // columns)
             earlier = tuple(replace(rounding, rows=rows) for rounding in self.updates)
-            return Recipe(self.source, self.dtype, (*earlier, update), columns)
-        return Recipe(self.source, self.dtype, (*self.updates, update), columns)
+            return replace(self, updates=(*earlier, update), columns=columns)
+        return replace(self, updates=(*self.updates, update), columns=columns)
 
     def as_stored(self) -> Recipe:
         """Add the rounding that writing it and reading it back would do."""
         if self.is_copy or (self.updates and isinstance(self.updates[-1], Round)):
             return self
-        rows = range(self.source.elements // self.columns)
-        return self.then(Round(rows, self.dtype), self.columns)
+        return self.then(Round(range(self.rows), self.dtype), self.columns)
 
 
 def same_result(first: Recipe, second: Recipe) -> bool:
@@ -161,7 +185,12 @@ def same_result(first: Recipe, second: Recipe) -> bool:
     return (
         len(first.updates) == len(second.updates)
         and all(map(_same_update, first.updates, second.updates))
+        and [each.weight for each in first.operands] == [each.weight for each in second.operands]
         and values.same_values(first.source, second.source)
+        and all(
+            values.same_values(one.tensor, other.tensor)
+            for one, other in zip(first.operands, second.operands, strict=True)
+        )
     )
 
 

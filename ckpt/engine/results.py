@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from ckpt.engine import blocks
 from ckpt.engine.devices import Cpu
 from ckpt.engine.recipes import Recipe
 from ckpt.formats.tensor import LazyTensor
+
+if TYPE_CHECKING:
+    from ckpt.engine.arithmetic import Arithmetic
 
 
 def result_of(recipe: Recipe) -> LazyTensor:
     """The tensor that writing the recipe would store. Each read computes the blocks it touches."""
     if recipe.is_copy:
         return recipe.source
-    stored, rows = recipe.source.dtype, recipe.source.elements // recipe.columns
-    source_row, row = (dtype.size_bytes(recipe.columns) for dtype in (stored, recipe.dtype))
+    row_bytes = recipe.dtype.size_bytes(recipe.columns)
     # The executor's own blocks, since the last bit of a product can depend on its shape.
-    step = rows if recipe.needs_all_rows else max(1, Cpu.block_bytes // max(source_row, row))
+    step = blocks.rows_in_one(recipe, Cpu())
 
     def read(buffer: memoryview, start: int) -> None:
-        from ckpt.engine.arithmetic import Arithmetic
-
-        arithmetic = Arithmetic(Cpu())
+        buffers = blocks.Buffers(Cpu())
         while len(buffer):
-            first = start // row // step * step
-            block = range(first, min(first + step, rows))
-            source, output = (Cpu().allocate(len(block) * size) for size in (source_row, row))
-            recipe.source.read_into(source, first * source_row)
-            arithmetic.compute(recipe, block, source, output, measure=False)
-            wanted = output[start - first * row :][: len(buffer)]
+            first = start // row_bytes // step * step
+            rows = range(first, min(first + step, recipe.rows))
+            output, _ = blocks.compute(recipe, rows, buffers, _arithmetic)
+            wanted = output[start - first * row_bytes :][: len(buffer)]
             buffer[: len(wanted)] = wanted
             buffer, start = buffer[len(wanted) :], start + len(wanted)
 
     return LazyTensor(recipe.dtype, recipe.shape, reader=read)
+
+
+def unrounded(recipe: Recipe) -> LazyTensor:
+    """The same, but without a mere cast, which would cost master weights their precision."""
+    return result_of(recipe) if recipe.updates or recipe.operands else recipe.source
+
+
+def _arithmetic() -> Arithmetic:
+    from ckpt.engine.arithmetic import Arithmetic
+
+    return Arithmetic(Cpu())

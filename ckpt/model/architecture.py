@@ -114,6 +114,26 @@ def weightless(model_class: str, config: Json, on_failure: Callable[[str], objec
             return None
 
 
+def linear_modules(model: Any) -> list[str]:
+    """Name the layers that a LoRA can stand in for: linear ones, which are called as modules."""
+    import torch
+
+    # nn.MultiheadAttention reads the weight of its out_proj, and never calls it.
+    never_called = torch.nn.modules.linear.NonDynamicallyQuantizableLinear
+    return [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, torch.nn.Linear) and not isinstance(module, never_called))
+        or type(module).__name__ == "Conv1D"
+    ]
+
+
+def task_of(config: Json, model_class: str | None) -> str | None:
+    """PEFT's task type for a class, if it has one."""
+    tasks = (task for task in _TASK_MAPPINGS if class_for_task(config, task) == model_class)
+    return next(tasks, None) if model_class else None
+
+
 def _build(model_class: str, config: Json) -> Any:
     import torch
     import transformers

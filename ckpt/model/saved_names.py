@@ -77,11 +77,12 @@ def _cut(whole: LazyTensor, piece: Piece) -> LazyTensor:
     rows = whole.shape[1 if is_stack else 0]
     columns = whole.elements // rows // (whole.shape[0] if is_stack else 1)
     part = whole.part((piece.expert * rows + piece.rows.start) * columns, len(piece.rows), columns)
-    if not piece.transposed:
-        return part
+    return transposed(part) if piece.transposed else part
 
-    def transposed() -> bytes:
-        cells = np.frombuffer(part.read(), f"V{part.dtype.bits // 8}")
-        return cells.reshape(part.shape).T.tobytes()
 
-    return LazyTensor(part.dtype, part.shape[::-1], reader=built(transposed))
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    def build() -> bytes:
+        cells = np.frombuffer(matrix.read(), f"V{matrix.dtype.bits // 8}")
+        return cells.reshape(matrix.shape).T.tobytes()
+
+    return LazyTensor(matrix.dtype, matrix.shape[::-1], reader=built(build))

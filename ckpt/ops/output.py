@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ckpt.adapters import adapter
 from ckpt.checks import integrity
 from ckpt.checks.guard import Guard
 from ckpt.engine import executor
@@ -53,6 +54,12 @@ def writing(
         yield written
         plan.manifest = replace(plan.manifest, lineage=plan.manifest.lineage.without_folders())
     inputs.folders.clear()  # whatever happens to them now
+
+
+def read_back(written: executor.Written, target: Path) -> adapter.Adapter:
+    """Open the adapter that was just written, for its id and for a check of where it fits."""
+    staged = replace(Checkpoint.at(written.staging.path), name=str(target))
+    return adapter.read(staged, with_sides=False)
 
 
 def _is_read_through(folder: Path, target: Path) -> bool:

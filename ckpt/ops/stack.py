@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import stacking
 from ckpt.checks import stages
@@ -19,7 +21,7 @@ from ckpt.formats.paths import PathLike
 from ckpt.formats.tensor import main_dtype
 from ckpt.model.draft import Draft
 from ckpt.ops.live import watching_inputs
-from ckpt.ops.output import choose, writing
+from ckpt.ops.output import choose, read_back, writing
 from ckpt.planning import adapter_files, adapter_repair, base_model, bases, qlora
 from ckpt.planning.apply import apply_stages, check_stages
 from ckpt.planning.options import OutputOptions, ReadOptions, parse_overrides
@@ -75,7 +77,8 @@ def stack(
     in_turn = check_stages(draft, [each.adapter for each in loaded], guard)
 
     rounding = qlora.of_stack(loaded, guard)
-    stacked = stacking.stack([each.adapter for each in loaded], rank)
+    inexact = functools.partial(_inexact, [each.adapter.name for each in loaded])
+    stacked = stacking.stack([each.adapter for each in loaded], rank, inexact)
     name = start.lasting_name if start and base is not None else bases.recorded_name(sources[0])
     revision = loaded[0].adapter.config.raw.get("revision") if base is None else None
     config = {**stacked.config, "base_model_name_or_path": name, "revision": revision}
@@ -85,8 +88,7 @@ def stack(
     guard.warn(companions.lost_tokens(in_turn.vocabulary_size if in_turn else None))
     if not dry_run:
         with writing(plan, target, guard, options) as files:
-            staged = replace(Checkpoint.at(files.staging.path), name=str(target))
-            written = lora_adapter.read(staged, with_sides=False)
+            written = read_back(files, target)
             if draft and in_turn:
                 _check_outline(draft, in_turn.draft, written)
             stage = Stage(
@@ -107,6 +109,12 @@ def stack(
         findings=tuple(guard.warnings),
         ledger=plan.ledger,
     )
+
+
+def _inexact(names: list[str], reason: str) -> CkptError:
+    message = f"No single adapter does what these do in turn: {reason}."
+    fix = f"Merge them into the base instead: {wording.command('merge', *names)}"
+    return CkptError("stack-inexact", message, fix)
 
 
 def _check_outline(draft: Draft, in_turn: Draft, written: lora_adapter.Adapter) -> None:

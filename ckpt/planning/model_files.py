@@ -70,7 +70,7 @@ def plan_files(
     guard.raise_if_blocking(companions.lost_tokens(rows))
     if companions.tokenizer.current and companions.tokenizer.current.folder == base.home:
         guard.warn(tokens.carried_over(companions.tokenizer.current, rows))
-    card.write(output, lineage, base.home, base_names, is_adapter=False)
+    card.write(output, lineage, base.home, base_names, is_adapter=False, is_trained=is_trained)
     guard.report.changed += draft.notes
     made = manifest.Manifest("model", lineage, versions=manifest.library_versions(["torch"]))
     return Plan(made, other_files=output.files, ledger=output.ledger.entries)

@@ -26,8 +26,11 @@ def write(
     other_names: Iterable[str | None],
     *,
     is_adapter: bool,
+    is_trained: bool = True,
 ) -> None:
     """Write the card. `other_names` are what the stages call the base, in case it is a folder."""
+    if CARD in output.files and CARD not in output.overrides:  # a copy keeps its model's own
+        return
     import yaml
 
     of_base = _metadata(output, base) if base else {}
@@ -35,7 +38,11 @@ def write(
     metadata: Json = {"library_name": "peft" if is_adapter else "transformers"}
     if "modules.json" in output.files:
         metadata["library_name"] = "sentence-transformers"
-    if hub_id:  # the Hub refuses a card that names anything else
+    is_copy = not (is_trained or lineage.adapters)
+    if lineage.base.members and not lineage.adapters:
+        if all(hub_ids := [_hub_id(member.name) for member in lineage.base.members]):
+            metadata |= {"base_model": hub_ids, "base_model_relation": "merge"}
+    elif hub_id and not is_copy:  # the Hub refuses a card that names anything else
         metadata["base_model"] = hub_id
         metadata["base_model_relation"] = "adapter" if is_adapter else "finetune"
     metadata |= {key: of_base[key] for key in _LICENCE if key in of_base}
@@ -46,9 +53,14 @@ def write(
     name = _code(hub_id or shared.base.name) if hub_id or shared.base.name else "its base"
     parts = [part for stage in shared.adapters for part in stage.parts()]
     title = f"A LoRA adapter for {name}" if is_adapter else f"A fine-tune of {name}"
+    heading = f"It holds {'these stages, in order' if parts[1:] else 'one stage'}:"
+    if shared.base.members and not parts:
+        title, heading, parts = "A blend of models", "It is the sum of:", [*shared.base.members]
+    elif is_copy:
+        title = f"A copy of {name}"
     lines = ["---", yaml.safe_dump(metadata, sort_keys=False).rstrip(), "---", "", f"# {title}", ""]
     if parts:
-        lines += [f"It holds {'these stages, in order' if parts[1:] else 'one stage'}:", ""]
+        lines += [heading, ""]
         lines += [*(f"{n}. {_described(part)}" for n, part in enumerate(parts, 1)), ""]
     lines += ["Written by `ckpt`. `ckpt.json` has the lineage and a hash of each file.", ""]
     output.files[CARD] = "\n".join(lines).encode(errors="backslashreplace")
@@ -80,7 +92,8 @@ def _hub_id(name: str | None) -> str | None:
 
 def _described(stage: Stage) -> str:
     step = f", step {stage.step:,}" if stage.step is not None else ""
-    return f"{_code(stage.name)}{step} (id {_code(stage.id[:12])})"
+    weight = f"{stage.weight:g} times " if stage.weight is not None else ""
+    return f"{weight}{_code(stage.name)}{step} (id {_code(stage.id[:12])})"
 
 
 def _code(text: object) -> str:

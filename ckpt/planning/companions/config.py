@@ -55,6 +55,14 @@ class ConfigChanges:
         self._apply(folder, changes)
         self._output.report(file, changes)
 
+    def value(self, key: str) -> Any:
+        """The setting so far, by a key as the ledger spells it."""
+        return _flat(self._current).get(key)
+
+    def is_overridden(self, key: str) -> bool:
+        """Whether `--set` gives this setting, in any spelling."""
+        return self._output.is_overridden(CONFIG, key, functools.partial(_spells_rope, key))
+
     def forget_labels(self, rows: int) -> None:
         """Drop the names of an earlier head's labels, for a head with another number of them."""
         if len(self.changes.get("id2label") or range(rows)) != rows:

@@ -81,15 +81,17 @@ class OutputFolder:
     def was_set(self, file: str, key: str) -> bool:
         return (file, key) in self._set_by
 
+    def is_overridden(self, file: str, key: str, is_alias: Callable[[str], bool]) -> bool:
+        given = self.overrides.get(file, {})
+        return any(f"{each}.".startswith(f"{key}.") or is_alias(each) for each in given)
+
     def claim(
         self, folder: Path, file: str, change: Difference, is_alias: Callable[[str], bool]
     ) -> None:
         """Note that a stage sets this, and stop if an earlier one set it otherwise."""
         earlier = self._set_by.get((file, change.key), folder)
         self._set_by[file, change.key] = folder
-        given = self.overrides.get(file, {})
-        is_settled = any(f"{key}.".startswith(f"{change.key}.") or is_alias(key) for key in given)
-        if earlier != folder and not is_settled:
+        if earlier != folder and not self.is_overridden(file, change.key, is_alias):
             self.guard.refuse(
                 "setting-conflict",
                 f"{earlier} was trained with {change.key} {settings.spelled(change.before)}, and "
