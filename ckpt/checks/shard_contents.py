@@ -18,6 +18,7 @@ from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
 
 _SAMPLE = 32
+_COPY_SAMPLE_BYTES = 4096
 
 
 def weights(subject: Subject) -> Iterator[Finding]:
@@ -39,7 +40,7 @@ def check(shards: Shards, *, with_adam: bool) -> Iterator[Finding]:
     if any(each.nonfinite for each in scans.values()):
         named = {shards.files[0].parent: _nonfinite_by_name(shards, with_adam)}
         nonfinite = list(contents.scan_findings(named))
-    yield from nonfinite or _masters_match(shards)
+    yield from nonfinite or itertools.chain(_masters_match(shards), _copies_match(shards))
 
 
 def _scan(source: Source, members: list[Member]) -> scan.Scan:
@@ -78,6 +79,20 @@ def _masters_match(shards: Shards) -> Iterator[Finding]:
                 evidence = f"{name} in {extent.path} is not what {working.extents[0].path} holds"
                 yield from_error(shard_errors.inconsistent(evidence))
                 return
+
+
+def _copies_match(shards: Shards) -> Iterator[Finding]:
+    """Compare both ends of each piece that two ranks saved, as under hybrid sharding."""
+    for name, taken, spare in shards.copies:
+        length = min(taken.size_bytes, _COPY_SAMPLE_BYTES)
+        ends = (0, taken.size_bytes - length)
+        if taken.dtype != spare.dtype or any(
+            taken.read(start, length) != spare.read(start, length) for start in ends
+        ):
+            first, second = (each.extents[0].path for each in (taken, spare))
+            evidence = f"{first} and {second} hold the same piece of {name} with other values"
+            yield from_error(shard_errors.inconsistent(evidence))
+            return
 
 
 def _rounds_to(master: LazyTensor, working: LazyTensor, start: int, length: int) -> bool:

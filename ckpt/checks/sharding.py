@@ -14,7 +14,7 @@ from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats.ranks import shard_folders
 from ckpt.formats.ranks.shards import Shards
-from ckpt.model import parameter_map
+from ckpt.model import modelconfig, parameter_map
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run
 
@@ -24,10 +24,9 @@ def tag(subject: Subject) -> Iterator[Finding]:
     if checkpoint.named_shards or not checkpoint.shard_folders:
         return
     chosen, named = checkpoint.shard_folders[0], shard_folders.latest_tag(checkpoint.home)
-    if shard_folders.is_tag(chosen) and chosen not in (
-        checkpoint.home,
-        checkpoint.home / (named or ""),
-    ):
+    converted = shard_folders.latest_tag(checkpoint.home, shard_folders.LATEST_UNIVERSAL)
+    expected = [checkpoint.home / (each or "") for each in (None, named, converted)]
+    if shard_folders.is_tag(chosen) and chosen not in expected:
         problem = (
             "has no `latest` file"
             if named is None
@@ -61,6 +60,24 @@ def frozen_present(subject: Subject) -> Iterator[Finding]:
         absent = zero_size_tensors(shards) or models.absent_by_name(config, subject.model_tensors)
         if absent:
             yield frozen_absent(checkpoint, wording.some(absent))
+
+
+def last_rank_present(subject: Subject) -> Iterator[Finding]:
+    """Where whole shapes are not stored, the other ranks' pieces make up a smaller model."""
+    checkpoint = subject.checkpoint
+    shards = checkpoint.shards if checkpoint.is_sharded and subject.is_readable else None
+    if shards is None or shards.has_shapes or not checkpoint.config:
+        return
+    rows, stated = models.embedding_rows(subject), modelconfig.vocabulary_size(checkpoint.config)
+    if rows and stated and rows < stated:
+        yield finding(
+            "zero-rank-missing",
+            f"The pieces in {checkpoint.name} add up to an embedding of {rows:,} rows, and the "
+            f"config has {stated:,}. So the files of rank {shards.ranks}, and perhaps of later "
+            "ranks, are missing, unless that config is another model's.",
+            "Copy every rank's files, or name each node's folder: "
+            + wording.command("consolidate", checkpoint.name, "OTHER_NODE"),
+        )
 
 
 def zero_size_tensors(shards: Shards) -> list[str]:

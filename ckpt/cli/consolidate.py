@@ -41,13 +41,15 @@ _KINDS = {"model": "a model", "adapter": "an adapter", "raw": "a state dict"}
 @options.allow
 @options.as_json
 def consolidate(paths: tuple[str, ...], as_json: bool, **settings: Any) -> None:
-    """Join ZeRO or FSDP shards into a model or an adapter, without DeepSpeed.
+    """Join the shards of a training run into a model or an adapter.
 
+    It reads DeepSpeed, FSDP, verl and Lightning saves, without those libraries.
     Several paths join rank files that were left on different nodes.
 
     \b
     Examples:
       ckpt consolidate output/checkpoint-500 -o model
+      ckpt consolidate runs/grpo/global_step_40/actor --dtype bf16
       ckpt consolidate node0/global_step9 node1/global_step9 --as raw --optimizer
     """
 

@@ -27,7 +27,8 @@ _TRAINING_STATE = """
     optimizer*.pt optimizer*.bin optimizer*.safetensors scheduler*.pt scheduler*.bin scaler*.pt
     rng_state*.pth random_states_*.pkl sampler*.bin dl_state_dict*.bin custom_checkpoint_*.pkl
     training_args.bin trainer_state.json pytorch_model_fsdp*.bin latest latest_universal
-    zero_to_*.py *mp_rank_*_states.pt *.distcp
+    zero_to_*.py *mp_rank_*_states.pt *.distcp *_world_size_*_rank_*.pt fsdp_config.json
+    latest_checkpointed_iteration.txt
     global_step*/ pytorch_model_fsdp_*/ optimizer_*/ state/ parents/ checkpoint-*/
     tmp-checkpoint-*/ last-checkpoint/ best-checkpoint/
     """.split()

@@ -15,8 +15,11 @@ from ckpt.formats.tensor import Extent, LazyTensor
 
 def read(path: Path) -> dict[str, LazyTensor]:
     """The file's tensors, in the order of their bytes."""
-    source = Source.at(path)
-    file_bytes = source.size
+    return read_with_metadata(Source.at(path))[0]
+
+
+def read_with_metadata(source: Source) -> tuple[dict[str, LazyTensor], Any]:
+    path, file_bytes = source.path, source.size
     with source.open() as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         limits.check(path, "bytes in a header", header_bytes, limits.HEADER_BYTES)
@@ -26,7 +29,7 @@ def read(path: Path) -> dict[str, LazyTensor]:
                 path, f"is at least {body_start - file_bytes:,} bytes shorter than its header says"
             )
         header = _parse(path, file.read(header_bytes))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     entries = [(name, _entry(source, name, entry, body_start)) for name, entry in header.items()]
     entries.sort(key=lambda entry: entry[1].extents[0][1:])
     end = body_start
@@ -38,7 +41,7 @@ def read(path: Path) -> dict[str, LazyTensor]:
         raise truncated(path, f"is {end - file_bytes:,} bytes shorter than its header says")
     if end < file_bytes:
         raise damaged(path, f"{file_bytes - end:,} bytes follow the last tensor")
-    return dict(entries)
+    return dict(entries), metadata
 
 
 def encode_header(

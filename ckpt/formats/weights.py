@@ -7,6 +7,9 @@ from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import jsonfile, limits, safetensors, sniff
 from ckpt.formats.tensor import LazyTensor
+from ckpt.formats.torch import torchfile
+from ckpt.formats.torch.torchfile import TorchFile
+from ckpt.formats.torch.unpickle import TensorView
 
 # In the order that transformers and PEFT try them.
 MODEL_FILES = (
@@ -73,9 +76,12 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
     if found == "safetensors":
         return safetensors.read(path)
 
-    from ckpt.formats.torch import torchfile
-
     saved = torchfile.read(path)
+    return {name: saved.tensor(name, view) for name, view in state_dict_in(saved).items()}
+
+
+def state_dict_in(saved: TorchFile) -> dict[str, TensorView]:
+    """The weights in a file of `torch.save`, without any training state around them."""
     for key in _ENVELOPES:
         if isinstance(saved.root, dict) and isinstance(saved.root.get(key), dict):
             beside = {
@@ -83,13 +89,10 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
                 for name, value in saved.root.items()
                 if name != key and not _TRAINING_STATE.search(str(name))
             }
-            inner, others = (
-                torchfile.TorchFile(path, root, saved.storages, {}).tensors()
-                for root in (saved.root[key], beside)
-            )
+            inner, others = saved.views(saved.root[key]), saved.views(beside)
             # What lies beside it, such as a projector, was trained too. A scalar is a metric.
             return {name: each for name, each in others.items() if each.shape} | inner
-    return saved.tensors()
+    return saved.views(saved.root)
 
 
 def weight_map(index: Path) -> dict[str, str]:

@@ -77,10 +77,10 @@ def consolidate(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> ConsolidateResult:
-    """Join ZeRO shards, a DCP folder or our own training state into a model or an adapter.
+    """Join the shards of DeepSpeed, FSDP, verl or our own trainer into a model or an adapter.
 
-    Several paths are the folders of several nodes. `kind="raw"` keeps the state dict as it is, and
-    `optimizer` adds Adam's state by parameter name.
+    Several paths are the folders of several nodes, and a file such as Lightning's is a whole save.
+    `kind="raw"` keeps the state dict as it is, and `optimizer` adds Adam's state by parameter name.
     """
     if kind not in (None, "model", "adapter", "raw"):
         raise ValueError(f"kind must be 'model', 'adapter' or 'raw', not {kind!r}")
@@ -99,7 +99,9 @@ def consolidate(
     source = locate.sharded(paths)
     shards = source.shards
     assert shards is not None
-    guard.raise_if_blocking(finding.run([sharding.tag], Subject(source)))
+    guard.raise_if_blocking(
+        finding.run([sharding.tag, sharding.last_rank_present], Subject(source))
+    )
     if source.training:  # ours has hashes, where the others have CRCs
         guard.raise_if_blocking(integrity.check(source))
 
@@ -117,7 +119,7 @@ def consolidate(
     if optimizer:
         plan.add_weights("optimizer", _adam_recipes(source, shards, kind, options.dtype))
 
-    folders = [Checkpoint.at(folder) for folder in source.shard_folders]
+    folders = [Checkpoint.at(folder) for folder in source.shard_folders if folder.is_dir()]
     target = choose(options, "consolidated", [source, start, *folders])
     step = shards.step or (source.history.step if source.history else None)
     if not dry_run:

@@ -17,11 +17,11 @@ from ckpt.checks.guard import Guard
 from ckpt.engine.plan import Plan
 from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes
+from ckpt.formats import dtypes, values
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks.shards import Shards
 from ckpt.formats.tensor import Tensors
-from ckpt.model import modelconfig, parameter_map, precision, saved_names
+from ckpt.model import modelconfig, parameter_map, precision, saved_names, ties
 from ckpt.model.draft import Draft
 from ckpt.planning import base_model, bases, model_files, recovery
 from ckpt.planning.apply import apply_stages
@@ -41,6 +41,11 @@ def plan_raw(source: Checkpoint, guard: Guard, output: OutputOptions) -> Plan:
         message = "--set changes a model's settings, and --as raw writes only tensors."
         raise CkptError("wrong-kind", message, "Leave one of the two out.")
     inventory.enter_all_but_weights(folder, source, "--as raw writes only tensors")
+    if not source.shards.has_shapes and source.config is None:
+        guard.report.assumed.append(
+            f"The run had {wording.count(source.shards.ranks, 'rank')}. The files record neither "
+            "that nor the whole shapes, so check the shapes."
+        )
     described = manifest.Manifest("weights", versions=manifest.library_versions([]))
     made = Plan(described, ledger=folder.ledger.entries)
     recipes = {name: Recipe.cast(t, output.dtype) for name, t in source.shards.tensors.items()}
@@ -107,7 +112,7 @@ def plan(
         lacking = sharding.frozen_absent(source, wording.some(absent))
         guard.raise_if_blocking([replace(lacking, severity="error")])
     _check_fit(draft, described.name, shards, guard)
-    _drop_tied_head(draft)
+    _settle_tied_head(draft)
     _set_dtypes(draft, shards, output.dtype)
     saved_names.restore(draft)
 
@@ -230,12 +235,25 @@ def _set_dtypes(draft: Draft, shards: Shards, asked: dtypes.DType | None) -> Non
     modelconfig.set_dtype(draft.config, shards.dtype)
 
 
-def _drop_tied_head(draft: Draft) -> None:
+def _settle_tied_head(draft: Draft) -> None:
     """Drop a tied head. Other second names stay: only the model's code knows of their ties."""
-    if modelconfig.lookup(draft.config, "tie_word_embeddings") is True:
-        embeddings = [
-            draft.recipes[name].source for name in parameter_map.input_embeddings(draft.shapes())
+    if modelconfig.lookup(draft.config, "tie_word_embeddings") is not True:
+        return
+    embeddings = [
+        draft.recipes[name].source for name in parameter_map.input_embeddings(draft.shapes())
+    ]
+    for name in [name for name in draft.recipes if parameter_map.is_head(name)]:
+        head = draft.recipes[name].source
+        alike = [
+            each for each in embeddings if (each.dtype, each.shape) == (head.dtype, head.shape)
         ]
-        for name in [name for name in draft.recipes if parameter_map.is_head(name)]:
-            if draft.recipes[name].source in embeddings:
-                del draft.recipes[name]
+        if any(values.same_values(head, each) for each in alike):
+            del draft.recipes[name]
+        elif alike and draft.config.get("model_type") not in ties.FLAG_SCALES_OUTPUT:
+            # FSDP breaks a tie whose sides it wraps apart, and transformers 4 would restore it.
+            for section in modelconfig.text_sections(draft.config):
+                section["tie_word_embeddings"] = False
+            draft.note(
+                f"The config ties {name} to the embedding, and they were trained apart. So each is "
+                "stored, and tie_word_embeddings is false."
+            )

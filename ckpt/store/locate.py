@@ -12,12 +12,14 @@ from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, hub, paths, weights
 from ckpt.formats.paths import PathLike
+from ckpt.formats.ranks import holders, lightning, shard_folders
 from ckpt.store import watch
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run, is_ours, named_adapters, open_folder
 
 _SEARCH_DEPTH = 4  # ms-swift 2 nests a run three deep
 _NEVER_SEARCHED = ("node_modules", "site-packages", "venv", "__pycache__", "wandb", "parents")
+_POINTERS = (shard_folders.LATEST, shard_folders.LATEST_UNIVERSAL, shard_folders.VERL_TRACKER)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def survey(
     if path.exists():
         if path.suffix == ".json" and not weights.is_index(path):
             return _survey_folder(path.parent, adapter)
-        return _watched(Checkpoint(path.parent, path, str(path), path.parent))
+        return _survey_file(path)
     if path.is_symlink():
         message = f"{text} is a link that leads nowhere, or back to itself."
         raise CkptError("not-found", message, "Check where it points.")
@@ -82,8 +84,11 @@ def sharded(specs: Sequence[PathLike]) -> Checkpoint:
 
 
 def _with_shards(spec: PathLike | None) -> Checkpoint:
-    if spec is not None and paths.typed(spec).is_file():
-        spec = paths.typed(spec).parent  # one rank's file stands for them all
+    if spec is not None and (file := paths.typed(spec)).is_file():
+        if shard_folders.is_rank_file(file) or file.name in _POINTERS or file.suffix == ".json":
+            spec = file.parent  # it means nothing without the others
+        else:
+            return _whole_save(checkpoint(spec, "consolidate"))
     found = survey(spec)
     if isinstance(found, Run) and (newest := found.newest_with_shards):
         return _noted(
@@ -93,12 +98,30 @@ def _with_shards(spec: PathLike | None) -> Checkpoint:
     if not chosen.shard_folders:
         if chosen.weights is None:
             _ = chosen.tensors  # which says what is there instead
-        message = f"{chosen.name} holds no ZeRO or DCP shards, and no training state of ckpt."
-        fix = f"Its weights are whole already: {wording.command('inspect', chosen.name)}"
-        if chosen.snapshot:
-            fix = "Shards are not fetched from the Hub. Download them, and give their folder."
-        raise CkptError("wrong-kind", message, fix)
+        elif chosen.weights.suffix == lightning.SUFFIX:
+            return _whole_save(chosen)
+        raise _not_sharded(chosen)
     return chosen
+
+
+def _whole_save(named: Checkpoint) -> Checkpoint:
+    """A file such as Lightning's, as the save of a single rank."""
+    file = named.weights
+    assert file is not None
+    is_loadable = file.name in (*weights.MODEL_FILES, *weights.ADAPTER_FILES)
+    if is_loadable or file.suffix == ".safetensors":
+        raise _not_sharded(named)
+    return replace(named, named_shards=(file,))
+
+
+def _not_sharded(chosen: Checkpoint) -> CkptError:
+    message = f"{chosen.name} holds no shards of a distributed run, and no training state of ckpt."
+    fix = f"Its weights are whole already: {wording.command('inspect', chosen.name)}"
+    if chosen.snapshot:
+        fix = "Shards are not fetched from the Hub. Download them, and give their folder."
+    elif chosen.shard_folders:
+        fix = f"For the shards beside it: {wording.command('consolidate', chosen.home)}"
+    return CkptError("wrong-kind", message, fix)
 
 
 def model_config_folder(spec: str) -> Path:
@@ -239,6 +262,14 @@ def _from_snapshot(hub_id: hub.HubId, snapshot: hub.Snapshot, adapter: str | Non
             found, f"The Hub was not asked or did not answer: using the cached {hub_id}."
         )
     return replace(found, name=str(hub_id), snapshot=snapshot)
+
+
+def _survey_file(path: Path) -> Checkpoint:
+    found = _watched(Checkpoint(path.parent, path, str(path), path.parent))
+    with contextlib.suppress(CkptError, OSError):  # which the checks report
+        if path.suffix == lightning.SUFFIX and holders.prefix_of(found.tensors):
+            return _whole_save(found)  # no loader would know its names
+    return found
 
 
 def _survey_folder(folder: Path, adapter: str | None) -> Checkpoint | Run | Several:

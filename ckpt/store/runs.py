@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, paths
+from ckpt.formats.ranks import shard_folders
 from ckpt.formats.source import Source
 from ckpt.store import final_weights, manifest, watch
 from ckpt.store.checkpoint import Checkpoint
@@ -281,8 +282,24 @@ def named_adapters(folder: Path) -> list[Path]:
     ]
 
 
+def _verl_model(folder: Path) -> Checkpoint | None:
+    """The model that a run of verl, or one of its steps, stands for: the newest policy."""
+    step, notes = shard_folders.latest_tag(folder, shard_folders.VERL_TRACKER), []
+    saved = folder / f"global_step_{step}" if step and step.isdecimal() else folder
+    if saved != folder:
+        notes.append(f"Using {saved.name}, which {shard_folders.VERL_TRACKER} names.")
+    model = saved / "actor" if (saved / "actor").is_dir() else saved  # which SFT does not have
+    if model == folder or not shard_folders.is_verl(model):
+        return None
+    if model != saved and (saved / "critic").is_dir():
+        notes.append(f"Using the actor. The value model is {saved / 'critic'}.")
+    return replace(Checkpoint.at(model), notes=tuple(notes))
+
+
 def open_folder(folder: Path, adapter: str | None = None) -> Checkpoint:
     """The checkpoint in `folder`, which for an adapter saved by name is one level down."""
+    if of_verl := _verl_model(folder):
+        return of_verl
     top = Checkpoint.at(folder)
     named = {path.name: path for path in named_adapters(folder)}
     if adapter in named:

@@ -2,117 +2,87 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-import itertools
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ckpt import wording
-from ckpt.errors import CkptError, damaged, truncated
-from ckpt.formats import dtypes, limits, sniff, weights
-from ckpt.formats.ranks import shards
+from ckpt.errors import CkptError, truncated
+from ckpt.formats import dtypes, limits, safetensors, sniff, weights
+from ckpt.formats.ranks import shards, tiles
 from ckpt.formats.ranks.shards import MOMENTS, Adam, Member, Shards
+from ckpt.formats.ranks.tiles import Tile
 from ckpt.formats.source import Source
-from ckpt.formats.tensor import Extent, LazyTensor, built, main_dtype
+from ckpt.formats.tensor import Extent, LazyTensor, main_dtype
 from ckpt.formats.torch import torchfile, unpickle
-from ckpt.formats.torch.torchfile import TorchFile
 
 METADATA = ".metadata"
+FILE = re.compile(r"__.*\.distcp|(__[0-9]+)?\.metadata")
+ACCELERATE_MODEL, ACCELERATE_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 _RANK = re.compile(r"__([0-9]{1,6})_")
 _MOMENT = re.compile(r"(?P<prefix>(?:.+?\.)??state\.)(?P<name>.+)\.exp_avg_sq")
-_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
+MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
 _WITH_TORCH = "Load it with torch.distributed.checkpoint, and save it again with the defaults."
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    offsets: tuple[int, ...]
-    shape: tuple[int, ...]
-    stored: Extent  # a whole file as torch.save writes it
+class Saved:
+    """The tensors of one call of `dcp.save`, by their flat keys."""
 
-
-class _Chunked:
-    """One tensor. Its chunks are opened when they are read: a large run has 100,000 of them."""
-
-    def __init__(
-        self, name: str, dtype: dtypes.DType, shape: tuple[int, ...], chunks: list[_Chunk]
-    ) -> None:
-        self._name, self._dtype, self._shape = name, dtype, shape
-        self._chunks = sorted((c for c in chunks if 0 not in c.shape), key=lambda c: c.offsets)
-        self._starts = [0, *itertools.accumulate(self._size_bytes(c) for c in self._chunks)]
-        self._opened = functools.lru_cache(maxsize=None)(self._open)
-
-    def tensor(self) -> LazyTensor:
-        if self._starts[-1] != self._dtype.size_bytes(math.prod(self._shape)):
-            raise ValueError(f"the chunks of {self._name} do not cover it")
-        rows = itertools.accumulate((c.shape[0] for c in self._chunks if c.shape), initial=0)
-        by_rows = all(
-            chunk.shape[1:] == self._shape[1:] and chunk.offsets[:1] in ((), (row,))
-            for chunk, row in zip(self._chunks, rows, strict=False)
-        )
-        reader = self._read_rows if by_rows else built(self._gather)
-        return LazyTensor(self._dtype, self._shape, reader=reader)
-
-    def members(self) -> Iterator[Member]:
-        for chunk in self._chunks:
-            file = torchfile.read_inside(chunk.stored)
-            yield from file.members([file.root])
-
-    def _size_bytes(self, chunk: _Chunk) -> int:
-        return self._dtype.size_bytes(math.prod(chunk.shape))
-
-    def _open(self, chunk: _Chunk) -> LazyTensor:
-        file: TorchFile = torchfile.read_inside(chunk.stored)
-        found = file.tensor(self._name, file.root)
-        if (found.dtype, found.shape) != (self._dtype, chunk.shape):
-            raise shards.inconsistent(f"{file.path} does not hold {self._name} as it is listed")
-        return found
-
-    def _read_rows(self, buffer: memoryview, start: int) -> None:
-        while len(buffer):
-            index = bisect.bisect_right(self._starts, start) - 1
-            length = min(len(buffer), self._starts[index + 1] - start)
-            self._opened(self._chunks[index]).read_into(
-                buffer[:length], start - self._starts[index]
-            )
-            buffer, start = buffer[length:], start + length
-
-    def _gather(self) -> memoryview:
-        """Assemble in memory a tensor that is also split by columns."""
-        import numpy as np
-
-        whole = np.zeros(self._shape, f"u{self._dtype.bits // 8}")
-        covered = np.zeros(self._shape, bool)
-        for chunk in self._chunks:
-            box = tuple(slice(o, o + n) for o, n in zip(chunk.offsets, chunk.shape, strict=True))
-            whole[box] = np.frombuffer(self._open(chunk).read(), whole.dtype).reshape(chunk.shape)
-            covered[box] = True
-        if not covered.all():
-            raise shards.inconsistent(f"the chunks of {self._name} overlap")
-        return whole.reshape(-1).view(np.uint8).data
-
-
-@dataclass(frozen=True)
-class _Folder:
     files: list[Path]
     ranks: int
-    chunked: dict[str, _Chunked]
     tensors: dict[str, LazyTensor]
+    members: Callable[[str], Iterable[Member]]
     paths: dict[str, tuple[str, ...]]  # each key as it was nested, since names hold dots
 
 
-def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Shards:
+class _Chunk:
+    """One rank's piece of a tensor. It is opened when it is read: a large run has 100,000."""
+
+    def __init__(
+        self, name: str, dtype: dtypes.DType, shape: tiles.Shape, stored: Extent | LazyTensor
+    ) -> None:
+        self._name, self._dtype, self._shape, self._stored = name, dtype, shape, stored
+
+    def lazy(self) -> LazyTensor:
+        return LazyTensor(self._dtype, self._shape, reader=self._read)
+
+    @property
+    def member(self) -> Member:
+        return self._opened[1]
+
+    def _read(self, buffer: memoryview, start: int) -> None:
+        self._opened[0].read_into(buffer, start)
+
+    @functools.cached_property
+    def _opened(self) -> tuple[LazyTensor, Member]:
+        if isinstance(self._stored, LazyTensor):
+            found, member = self._stored, Member(self._stored.extents[0], self._stored.dtype, 0)
+        else:  # a whole file as torch.save writes it
+            file = torchfile.read_inside(self._stored)
+            found, (member,) = file.tensor(self._name, file.root), file.members([file.root])
+        if (found.dtype, found.shape) != (self._dtype, self._shape):
+            evidence = f"{member.extent.path} does not hold {self._name} as it is listed"
+            raise shards.inconsistent(evidence)
+        return found, member
+
+
+def read(folders: Sequence[Path]) -> Shards:
     """Open a DCP save, with the optimizer that accelerate keeps in a folder of its own."""
-    main = _read_folder(folders)
-    state = _read_folder(optimizer_folders) if optimizer_folders else main
+    beside = [f.with_name(ACCELERATE_OPTIMIZER) for f in folders if f.name == ACCELERATE_MODEL]
+    beside = [folder for folder in beside if any(FILE.fullmatch(p.name) for p in folder.glob("*"))]
+    return assemble(folders[0], _read_folder(folders), _read_folder(beside) if beside else None)
+
+
+def assemble(where: Path, main: Saved, optimizer: Saved | None = None) -> Shards:
+    """Tell the model's tensors from Adam's, and from whatever else was saved with them."""
+    state = optimizer or main
     stems = {m["name"]: m["prefix"] + m["name"] for m in map(_MOMENT.fullmatch, state.tensors) if m}
-    keys, left_out = _model_keys(folders[0], main, set(stems.values()), set(stems))
+    keys, left_out = _model_keys(where, main, set(stems.values()), set(stems))
     tensors = {name: main.tensors[key] for name, key in keys.items()}
     # An optimizer that was saved by position has numbers for names.
     stems = {name: stem for name, stem in stems.items() if stems.keys() <= tensors.keys()}
@@ -127,13 +97,13 @@ def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Sha
 
     def members(with_adam: bool) -> Iterator[Member]:
         for key in keys.values():
-            yield from main.chunked[key].members()
+            yield from main.members(key)
         if with_adam and adam():
             for kind in MOMENTS:
                 for key in moment_keys[kind].values():
-                    yield from state.chunked[key].members()
+                    yield from state.members(key)
 
-    note = f"{folders[0]} also holds {wording.some(left_out)}, which is no part of the model."
+    note = f"{where} also holds {wording.some(left_out)}, which is no part of the model."
     return Shards(
         format="DCP",
         ranks=main.ranks,
@@ -150,7 +120,7 @@ def read(folders: Sequence[Path], optimizer_folders: Sequence[Path] = ()) -> Sha
 
 
 def _model_keys(
-    where: Path, folder: _Folder, optimizer_stems: set[str], trained: set[str]
+    where: Path, folder: Saved, optimizer_stems: set[str], trained: set[str]
 ) -> tuple[dict[str, str], list[str]]:
     """The key of each of the model's tensors. The caller of `save` chose where they go."""
     groups: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
@@ -160,7 +130,7 @@ def _model_keys(
             groups[tuple(outer)][name] = key
     tests = (
         lambda outer: bool(trained) and trained <= groups[outer].keys(),
-        lambda outer: bool(outer) and outer[-1] in _MODEL_KEYS,
+        lambda outer: bool(outer) and outer[-1] in MODEL_KEYS,
         lambda outer: any(name.endswith("weight") for name in groups[outer]),
     )
     candidates = list(groups)
@@ -178,7 +148,7 @@ def _model_keys(
     return groups[candidates[0]], [label for o, label in labels.items() if o != candidates[0]]
 
 
-def _read_folder(folders: Sequence[Path]) -> _Folder:
+def _read_folder(folders: Sequence[Path]) -> Saved:
     where, files = folders[0], shards.files_by_name(folders)
     if METADATA not in files:
         if any(name.endswith(METADATA) for name in files):
@@ -192,65 +162,70 @@ def _read_folder(folders: Sequence[Path]) -> _Folder:
         sniff.reject_placeholder(files[METADATA], file.read(sniff.HEAD_BYTES))
         file.seek(0)
         saved = unpickle.load(files[METADATA], file, {}, limits.DCP_READS)
-    try:
+    with shards.laid_out_by("torch", files[METADATA]):
         return _described(where, files, saved.state)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        reason = f"it is not laid out as torch writes it ({error!r:.100})"
-        raise damaged(files[METADATA], reason) from None
 
 
-def _described(where: Path, files: dict[str, Path], metadata: dict[str, Any]) -> _Folder:
+def _described(where: Path, files: dict[str, Path], metadata: dict[str, Any]) -> Saved:
     ranges = [(index.state, info.state) for index, info in metadata["storage_data"].items()]
     if any(info.get("transform_descriptors") for _, info in ranges):
         raise shards.unsupported(where, "a compressed DCP save", _WITH_TORCH)
-    ends: dict[str, int] = defaultdict(int)
-    for _, info in ranges:
-        name = info["relative_path"]
-        ends[name] = max(ends[name], sum(_sizes((info["offset"], info["length"]))))
-    ranks = _check_files(where, files, ends)
-    sources = {name: Source.at(files[name]) for name in ends}
-    stored = {
-        (index["fqn"], tuple(index.get("offset") or ())): Extent(
-            sources[info["relative_path"]], info["offset"], info["length"]
-        )
-        for index, info in ranges
+    names = dict.fromkeys(info["relative_path"] for _, info in ranges)
+    ranks = _check_ranks(where, files, names)
+    sources = {name: Source.at(files[name]) for name in names}
+    # With serialization_format=SAFETENSORS, the offsets in the metadata mean nothing.
+    headers = {
+        name: safetensors.read(files[name])
+        for name in names
+        if sniff.identify(files[name]) == "safetensors"
     }
-    chunked = {}
+    stored: dict[tuple[str, tiles.Shape], Extent | LazyTensor] = {}
+    for index, info in ranges:
+        key, file = index["fqn"], info["relative_path"]
+        stored[key, tuple(index.get("offset") or ())] = (
+            headers[file][key] if file in headers else _zip_in(sources[file], info)
+        )
+    tensors, chunks = {}, defaultdict(list)
     for key, entry in metadata["state_dict_metadata"].items():
-        if entry.maker.name == "TensorStorageMetadata":
-            shape, chunks = _sizes(entry.state["size"]), []
-            for each in entry.state["chunks"]:
-                offsets, sizes = _sizes(each.state["offsets"]), _sizes(each.state["sizes"])
-                if any(n and o + n > m for o, n, m in zip(offsets, sizes, shape, strict=True)):
-                    raise ValueError(f"a chunk of {key} lies outside it")
-                if 0 not in sizes:
-                    chunks.append(_Chunk(offsets, sizes, stored[key, offsets]))
-            dtype = dtypes.BY_NAME[entry.state["properties"].state[0].name]
-            chunked[str(key)] = _Chunked(key, dtype, shape, chunks)
-    tensors = {key: each.tensor() for key, each in chunked.items()}
-    if max((t.size_bytes for t in tensors.values()), default=0) > sum(ends.values()):
+        if entry.maker.name != "TensorStorageMetadata":
+            continue
+        dtype = dtypes.BY_NAME[entry.state["properties"].state[0].name]
+        shape, pieces = tiles.sizes(entry.state["size"]), []
+        for each in entry.state["chunks"]:
+            offsets, sizes = tiles.sizes(each.state["offsets"]), tiles.sizes(each.state["sizes"])
+            values = LazyTensor(dtype, sizes)
+            if values.elements:
+                chunks[key].append(_Chunk(key, dtype, sizes, stored[key, offsets]))
+                values = chunks[key][-1].lazy()
+            pieces.append(Tile(offsets, values))
+        tensors[str(key)] = tiles.tiled(key, shape, pieces)
+    if max((t.size_bytes for t in tensors.values()), default=0) > sum(
+        source.size for source in sources.values()
+    ):
         raise ValueError("a tensor is larger than the files")
     paths = {k: tuple(map(str, p)) for k, p in (metadata.get("planner_data") or {}).items() if p}
-    return _Folder([files[name] for name in ends], ranks, chunked, tensors, paths)
+    return Saved(
+        [files[name] for name in names],
+        ranks,
+        tensors,
+        lambda key: (chunk.member for chunk in chunks[key]),
+        paths,
+    )
 
 
-def _check_files(where: Path, files: dict[str, Path], ends: dict[str, int]) -> int:
-    """Raise if a rank's file is absent or short. Returns the number of ranks."""
-    if not all(map(weights.stays_inside, ends)):
+def _zip_in(source: Source, info: dict[str, Any]) -> Extent:
+    offset, length = tiles.sizes((info["offset"], info["length"]))
+    if offset + length > source.size:
+        raise truncated(source.path, f"is shorter than {METADATA} says")
+    return Extent(source, offset, length)
+
+
+def _check_ranks(where: Path, files: dict[str, Path], names: Iterable[str]) -> int:
+    """Raise if one of these files is absent. Returns the number of ranks."""
+    rank_of = {name: int(match[1]) if (match := _RANK.match(name)) else 0 for name in names}
+    if not all(map(weights.stays_inside, rank_of)):
         raise ValueError("it names a file outside its folder")
-    rank_of = {name: int(match[1]) if (match := _RANK.match(name)) else 0 for name in ends}
     ranks = max(rank_of.values(), default=0) + 1
     if absent := sorted({rank for name, rank in rank_of.items() if name not in files}):
         raise shards.rank_missing(where, ".distcp file", absent, ranks)
-    for name, end in ends.items():
-        if sniff.identify(files[name]) == "safetensors":
-            raise shards.unsupported(where, "a DCP save in safetensors files", _WITH_TORCH)
-        if (missing := end - files[name].stat().st_size) > 0:
-            raise truncated(files[name], f"is {missing:,} bytes shorter than {METADATA} says")
     return ranks
-
-
-def _sizes(numbers: Sequence[int]) -> tuple[int, ...]:
-    if len(numbers) > limits.DIMENSIONS or not all(map(unpickle.is_size, numbers)):
-        raise ValueError("impossible sizes")
-    return tuple(numbers)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpt import wording
-from ckpt.errors import CkptError
+from ckpt.errors import CkptError, damaged
 from ckpt.formats.dtypes import DType
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Extent, LazyTensor
@@ -22,6 +23,14 @@ class Member(NamedTuple):
     extent: Extent
     dtype: DType
     crc: int
+
+
+class Copy(NamedTuple):
+    """A piece that two ranks both saved."""
+
+    name: str
+    taken: LazyTensor
+    spare: LazyTensor
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,21 @@ class Shards:
     has_masters: bool = True  # or else every tensor is stored in the dtype that the model had
     buffers: frozenset[str] = frozenset()
     working: dict[str, LazyTensor] = field(default_factory=dict)  # the masters, as rounded for use
+    copies: tuple[Copy, ...] = ()
+    has_shapes: bool = True  # or else a tensor is only known to reach as far as its pieces do
+    adapter_config: Json | None = None  # where the trainer records its LoRA in a way of its own
+    settings_files: tuple[Path, ...] = ()  # that this was read from
     notes: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def laid_out_by(writer: str, where: Path) -> Iterator[None]:
+    """Report as damage whatever goes wrong as the block picks a saved object apart."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        reason = f"it is not laid out as {writer} writes it ({error!r:.100})"
+        raise damaged(where, reason) from None
 
 
 def files_by_name(folders: Sequence[Path]) -> dict[str, Path]:

@@ -7,12 +7,13 @@ Nothing is addressed by position.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ckpt.errors import damaged
-from ckpt.formats import filenames, jsonfile, keys, limits, weights
+from ckpt.formats import filenames, jsonfile, keys, limits, paths, weights
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks import shards
 from ckpt.formats.ranks.shards import MOMENTS, Adam, Shards
@@ -42,6 +43,10 @@ def rank_stem(rank: int) -> str:
 def encode_index(parameters: dict[str, Parameter], ranks: int, optimizer: Json) -> bytes:
     listed = {name: asdict(parameter) for name, parameter in parameters.items()}
     return jsonfile.encode({"ranks": ranks, "optimizer": optimizer, "parameters": listed})
+
+
+def read(folders: Sequence[Path]) -> Shards:
+    return SavedState(paths.real(folders[0]).parent).as_shards()
 
 
 class SavedState:
@@ -82,9 +87,9 @@ class SavedState:
         ranks = self._index["ranks"]
         if not 0 < ranks <= limits.RANKS:
             raise ValueError("impossible number of ranks")
-        paths = {rank: self._path(rank) for rank in range(ranks)}
-        present = {rank: path for rank, path in paths.items() if path.exists()}
-        shards.check_ranks(self._checkpoint / filenames.STATE, "state file", present, len(paths))
+        files = {rank: self._path(rank) for rank in range(ranks)}
+        present = {rank: path for rank, path in files.items() if path.exists()}
+        shards.check_ranks(self._checkpoint / filenames.STATE, "state file", present, ranks)
         kinds = {kind: {name: self.whole(kind, name) for name in self.shapes} for kind in KINDS}
         masters, adam = kinds.pop("master"), Adam(self.optimizer["step"], kinds)
         # Buffers, and whatever else is saved and not trained, are only in the loadable file.
@@ -100,7 +105,7 @@ class SavedState:
             format="ckpt",
             ranks=ranks,
             step=None,
-            files=tuple(paths.values()),
+            files=tuple(files.values()),
             tensors=masters | others,
             trained=frozenset(masters),
             dtype=main_dtype(saved),

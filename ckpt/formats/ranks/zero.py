@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.errors import CkptError, damaged
+from ckpt.errors import CkptError
 from ckpt.formats import dtypes
 from ckpt.formats.ranks import shards, zero_files
 from ckpt.formats.ranks.shards import MOMENTS, Adam, Member, Shards
@@ -26,32 +25,20 @@ _MAX_END_PADDING = 256  # for each rank. It is 2 unless the parameters are align
 
 
 def read(folders: Sequence[Path]) -> Shards:
-    with _as_deepspeed_writes(folders[0]):
-        return _assemble(folders[0], zero_files.read(folders))
+    with shards.laid_out_by("DeepSpeed", folders[0]):
+        files = zero_files.read(folders)
+        flats = [[o.file.tensor("a group", v) for v in o.masters] for o in files.optimizers]
+        return assemble(folders[0], files, _parameters(files, flats) if flats else {})
 
 
-@contextlib.contextmanager
-def _as_deepspeed_writes(where: Path) -> Iterator[None]:
-    try:
-        yield
-    except CkptError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        reason = f"its files are not laid out as DeepSpeed writes them ({error!r:.100})"
-        raise damaged(where, reason) from None
-
-
-def _assemble(where: Path, files: ZeroFiles) -> Shards:
+def assemble(where: Path, files: ZeroFiles, masters: dict[str, LazyTensor]) -> Shards:
+    """Add to the master weights what only the model files have: buffers, frozen weights, ties."""
     model = files.models[0]
     module = {
         str(name): model.tensor(name, view)
         for name, view in model.root["module"].items()
         if isinstance(view, TensorView)
     }
-    masters = {}
-    if files.optimizers:
-        flats = [[o.file.tensor("a group", v) for v in o.masters] for o in files.optimizers]
-        masters = _parameters(files, flats)
     buffers = frozenset(model.root.get("buffer_names") or ()) & module.keys()
     if files.stage == 3:  # where `module` has only placeholders for the parameters
         others = {name: module[name] for name in buffers} | _frozen_of_stage_3(files)
@@ -70,7 +57,7 @@ def _assemble(where: Path, files: ZeroFiles) -> Shards:
 
     @functools.cache
     def adam() -> Adam | None:
-        with _as_deepspeed_writes(where):
+        with shards.laid_out_by("DeepSpeed", where):
             return _adam(files)
 
     computed_in = Counter(module[name].dtype for name in masters or module if name in module)
@@ -98,7 +85,7 @@ def _assemble(where: Path, files: ZeroFiles) -> Shards:
     )
 
 
-def _group_shapes(files: ZeroFiles) -> list[Shapes]:
+def group_shapes(files: ZeroFiles) -> list[Shapes]:
     # Before DeepSpeed 0.6 they were in the optimizer's file, and at first as one mapping.
     saved = (
         files.models[0].root.get("param_shapes") or files.optimizers[0].file.root["param_shapes"]
@@ -114,7 +101,7 @@ def _shape(saved: Sequence[int]) -> tuple[int, ...]:
 
 
 def _parameters(files: ZeroFiles, flats: Flats) -> dict[str, LazyTensor]:
-    groups = _group_shapes(files)
+    groups = group_shapes(files)
     if any(len(each) != len(groups) for each in flats):
         raise _misfit(files)
     paddings = files.optimizers[0].state.get("param_alignment_paddings")
@@ -202,7 +189,7 @@ def _adam(files: ZeroFiles) -> Adam | None:
         for kind in MOMENTS
     }
     first = files.optimizers[0]
-    groups = zip(_group_shapes(files), first.settings, strict=True)
+    groups = zip(group_shapes(files), first.settings, strict=True)
     return Adam(first.step, moments, {name: each for shapes, each in groups for name in shapes})
 
 

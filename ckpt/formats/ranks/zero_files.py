@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import limits, sniff
+from ckpt.formats import limits
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks import shards
 from ckpt.formats.torch import torchfile
@@ -32,7 +32,6 @@ _REFUSED_NAMES = {
         "a checkpoint with NVMe offload",
         "Load it in DeepSpeed and call save_16bit_model.",
     ),
-    r"zero": ("a universal checkpoint", "Give the ZeRO checkpoint that it was converted from."),
 }
 
 
@@ -96,12 +95,12 @@ class RankOptimizer:
 @dataclass(frozen=True)
 class ZeroFiles:
     models: list[TorchFile]  # one, or under ZeRO-3 one for each rank
-    optimizers: list[RankOptimizer]  # none without ZeRO
+    optimizers: list[RankOptimizer]  # none without ZeRO, or in a universal checkpoint
 
     @property
     def stage(self) -> int:
         if not self.optimizers:
-            return 0
+            return 3 if _is_of_stage_3(self.models[0]) else 0
         first = self.optimizers[0]
         stage = first.state.get("zero_stage", 1)  # BF16_Optimizer leaves it out
         return int(stage.arguments[0] if isinstance(stage, Inert) else stage)
@@ -109,18 +108,13 @@ class ZeroFiles:
 
 def read(folders: Sequence[Path]) -> ZeroFiles:
     where, files = folders[0], shards.files_by_name(folders)
-    for pattern, refusal in _REFUSED_NAMES.items():
-        if any(re.fullmatch(pattern, name) for name in files):
-            raise shards.unsupported(where, *refusal)
-    model_paths, optimizer_paths = (_by_rank(files, pattern) for pattern in (_MODEL, _OPTIMIZER))
-    models = [_open(path) for path in model_paths.values()]
-    for model in models[:1]:
-        _refuse_split_model(where, model.root)
+    model_paths, models = _open_models(where, files)
+    optimizer_paths = _by_rank(files, _OPTIMIZER)
     if not optimizer_paths:
         _check_needs_no_optimizer(where, models[0] if models else None)
         return ZeroFiles(models, [])
 
-    opened = map(_open, optimizer_paths.values())
+    opened = map(torchfile.read_weights, optimizer_paths.values())
     optimizers = [RankOptimizer(file, file.root["optimizer_state_dict"]) for file in opened]
     first = optimizers[0]
     if first.state.get("ds_zero_partition_groups"):
@@ -132,9 +126,44 @@ def read(folders: Sequence[Path]) -> ZeroFiles:
         shards.check_ranks(where, "model file", model_paths, first.ranks if first.is_stage_3 else 1)
     _agree(optimizers, "the optimizer's step", lambda each: each.step)
     _agree(optimizers, "the optimizer's settings", lambda each: each.settings)
+    _models_agree(models)
+    return ZeroFiles(models, optimizers)
+
+
+def read_models(folders: Sequence[Path]) -> ZeroFiles:
+    """The model files alone, which is what a universal checkpoint keeps of the ranks' files."""
+    paths, models = _open_models(folders[0], shards.files_by_name(folders))
+    # Only frozen weights are spread over them, and only under stage 3.
+    if not models or (_is_of_stage_3(models[0]) and models[0].root.get("frozen_param_shapes")):
+        shards.check_ranks(
+            folders[0], "model file", paths, saving_ranks(models[0]) if models else 1
+        )
+    _models_agree(models)
+    return ZeroFiles(models, [])
+
+
+def saving_ranks(model: TorchFile) -> int:
+    return min(int(model.root.get("dp_world_size", 1)), limits.RANKS)
+
+
+def _open_models(where: Path, files: dict[str, Path]) -> tuple[dict[int, Path], list[TorchFile]]:
+    for pattern, refusal in _REFUSED_NAMES.items():
+        if any(re.fullmatch(pattern, name) for name in files):
+            raise shards.unsupported(where, *refusal)
+    paths = _by_rank(files, _MODEL)
+    models = [torchfile.read_weights(path) for path in paths.values()]
+    for model in models[:1]:
+        _refuse_split_model(where, model.root)
+    return paths, models
+
+
+def _models_agree(models: list[TorchFile]) -> None:
     _agree(models, "the step", lambda each: each.root.get("global_steps"))
     _agree(models, "the parameters", lambda each: each.root.get("param_shapes"))
-    return ZeroFiles(models, optimizers)
+
+
+def _is_of_stage_3(model: TorchFile) -> bool:
+    return model.path.name.startswith("zero_pp")
 
 
 def _by_rank(files: dict[str, Path], pattern: re.Pattern[str]) -> dict[int, Path]:
@@ -145,11 +174,6 @@ def _by_rank(files: dict[str, Path], pattern: re.Pattern[str]) -> dict[int, Path
         ) != path:
             raise shards.inconsistent(f"{first} and {path} are both one rank's")
     return dict(sorted(found.items()))
-
-
-def _open(path: Path) -> TorchFile:
-    sniff.identify(path)  # which names an empty file, or an LFS pointer
-    return torchfile.read(path)
 
 
 def _refuse_split_model(where: Path, model: Json) -> None:
@@ -165,9 +189,9 @@ def _refuse_split_model(where: Path, model: Json) -> None:
 def _check_needs_no_optimizer(where: Path, model: TorchFile | None) -> None:
     if model is None:
         raise shards.rank_missing(where, "files", [0], 1)
-    is_stage_3 = model.path.name.startswith("zero_pp")
+    is_stage_3 = _is_of_stage_3(model)
     if is_stage_3 or model.root.get("param_shapes"):
-        ranks = min(model.root.get("dp_world_size", 1), limits.RANKS)
+        ranks = saving_ranks(model)
         error = shards.rank_missing(where, "optimizer file", range(ranks), ranks)
         rounded = (
             f"\nThe weights alone, as rounded for use: {wording.command('recover', model.path)}"

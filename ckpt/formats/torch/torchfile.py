@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from ckpt import wording
 from ckpt.errors import CkptError, damaged, truncated
-from ckpt.formats import limits
+from ckpt.formats import limits, sniff
 from ckpt.formats.ranks.shards import Member
 from ckpt.formats.source import Source
 from ckpt.formats.tensor import Extent, LazyTensor, built
@@ -36,12 +36,24 @@ class TorchFile:
 
     def tensors(self) -> dict[str, LazyTensor]:
         """Every tensor in the file. The keys of nested containers are joined with dots."""
-        found: dict[str, LazyTensor] = {}
-        for name, value in _leaves(self.root, "", set(), 0):
+        return {name: self.tensor(name, view) for name, view in self.views(self.root).items()}
+
+    def views(self, saved: Any) -> dict[str, TensorView]:
+        """The tensors in a part of the saved object."""
+        found: dict[str, TensorView] = {}
+        for name, value in _leaves(saved, "", set(), 0):
             if isinstance(value, TensorView):
                 if name in found:
                     raise damaged(self.path, f"two of its tensors are named {name}")
-                found[name] = self.tensor(name, value)
+                found[name] = value
+            elif unpickle.tensor_subclass(value) in ("DTensor", "ShardedTensor"):
+                raise CkptError(
+                    "pickle-unsafe",
+                    f"{self.path} holds only one rank's piece of {name}, in a pickled "
+                    f"{unpickle.tensor_subclass(value)}.",
+                    "If verl saved it, give the folder with every rank's file. Otherwise save "
+                    "the model again, with its full state dict.",
+                )
             elif isinstance(value, Inert) and _holds_tensors(value):
                 maker = value.maker if isinstance(value.maker, unpickle.Global) else "its class"
                 raise CkptError(
@@ -92,6 +104,12 @@ def read(path: Path) -> TorchFile:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
         return _read_zip(source, file) if is_zip else _read_legacy(source, file)
+
+
+def read_weights(path: Path) -> TorchFile:
+    """Like `read`, but it names what lies in the file's place, such as an LFS pointer."""
+    sniff.identify(path)
+    return read(path)
 
 
 def read_inside(stored: Extent) -> TorchFile:

@@ -52,6 +52,9 @@ class Global:
         return f"{self.module}.{self.name}"
 
 
+_REBUILD_WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
+
+
 @dataclass(eq=False)
 class Inert:
     """An object of a class that we do not know: what would have built it, as plain data."""
@@ -215,8 +218,19 @@ def _call(maker: Any, arguments: Any) -> Any:
         case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
             return arguments[0]
         case "torch._tensor._rebuild_from_type_v2":
-            return _call(arguments[0], arguments[2])
+            made = _call(arguments[0], arguments[2])
+            if isinstance(made, Inert):
+                made.state = arguments[3]
+            return made
     return Inert(maker, arguments)
+
+
+def tensor_subclass(saved: Any) -> str | None:
+    """The name of the class, if this is a tensor that wraps others, as a DTensor does."""
+    is_wrapper = isinstance(saved, Inert) and saved.maker == _REBUILD_WRAPPER
+    is_wrapper = is_wrapper and isinstance(saved.arguments, tuple)
+    wrapper = next(iter(saved.arguments), None) if is_wrapper else None
+    return wrapper.name if isinstance(wrapper, Global) else None
 
 
 def _view(dtype: dtypes.DType, storage: Any, offset: Any, shape: Any, strides: Any) -> TensorView:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile, paths, weights
-from ckpt.formats.ranks import shard_folders
+from ckpt.formats.ranks import lightning, shard_folders
 from ckpt.formats.tensor import Tensors
 from ckpt.planning.companions.folder import OutputFolder
 from ckpt.store.checkpoint import Checkpoint
@@ -21,9 +21,29 @@ def enter_weights(output: OutputFolder, source: Checkpoint) -> None:
     read = [source.weights, *source.weight_files, source.folder / filenames.MANIFEST]
     if source.kind == "adapter":
         read.append(source.folder / filenames.ADAPTER_CONFIG)
-    for path in read:
+    shards = source.shards if source.is_sharded else None
+    for path in (*read, *(shards.settings_files if shards else ())):
         if path and path.is_file():
             enter_file(output, source.home, path, "the output is made from it")
+    if shards and source.weights and source.weights in source.home.parents:
+        _enter_around(output, source.weights, source.home)
+    elif source.weights and source.weights.suffix == lightning.SUFFIX:
+        _enter_other_saves(output, source.weights)
+
+
+def _enter_around(output: OutputFolder, folder: Path, home: Path) -> None:
+    """Enter what lies beside rank files whose companion files are in a subfolder, as in verl."""
+    for path, name in _walk(output, folder, lambda _: True):
+        if path != home:
+            output.ledger.record(folder, name, "unused", "ckpt does not know it")
+
+
+def _enter_other_saves(output: OutputFolder, save: Path) -> None:
+    """Lightning keeps all of a run's saves in one folder."""
+    for path in save.parent.glob(f"*{save.suffix}"):
+        if path != save:
+            name = path.name + ("/" if path.is_dir() else "")
+            output.ledger.record(save.parent, name, "unused", _ANOTHER)
 
 
 def enter_file(output: OutputFolder, home: Path, path: Path, reason: str) -> None:
