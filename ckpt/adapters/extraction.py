@@ -47,6 +47,7 @@ class Extracted:
     change: Change
     layer: LoraLayer | None = None
     is_low_rank: bool = True  # whether the layer leaves no more than rounding
+    searched_rank: int = 0  # up to which its singular values are known
     squared_norm: float = 0.0
     squared_error: float = 0.0
     squared_errors: dict[int, float] = field(default_factory=dict)  # by rank, had it been given
@@ -70,6 +71,7 @@ def extract(
             found, kept = search.decompose(matrix.T if change.inputs_first else matrix, noise)
             del matrix  # before the next one is read
             result.is_low_rank &= kept is not None and noise.explains(found, kept)
+            result.searched_rank = max(result.searched_rank, len(found.squares))
             result.squared_norm += found.squared_error(0)
             result.squared_error += found.squared_error(kept or 0)
             for listed in (r for r in LISTED_RANKS if r <= (rank or r)):

@@ -18,7 +18,7 @@ _SETTLED = 2e-3  # an iteration that takes less than this share off the squared 
 _OWN_ERROR = 4e-6  # of this arithmetic in fp32, relative to the change
 # A merge may round more than once: in several stages, or to load the base in another dtype.
 _ROUNDINGS = 2.5
-_CLEAR_GAP = 3  # between neighbouring singular values, which noise does not have
+_GAP, _CLEAR_GAP = 1.3, 3  # ratios of neighbouring singular values, which noise does not have
 _EXPONENT = np.uint32(0x7F800000)
 # The bits after the point, and the smallest value that has them all.
 _GRIDS = {dtypes.BF16: (7, 0.0), dtypes.F16: (10, 2.0**-14), dtypes.F32: (23, 0.0)}
@@ -88,17 +88,18 @@ def rank_above(noise: Noise, found: Decomposition) -> int | None:
     expected = max(noise.squared_norm, np.finfo(np.float64).tiny)
     # What is left once the whole subspace is taken out shows how often the merge was rounded.
     louder = math.sqrt(min(max(found.rest / expected, 1), _ROUNDINGS))
-    floor = 1.2 * louder * noise.largest_singular_value + _OWN_ERROR * singular[0]
+    own = _OWN_ERROR * singular[0]
+    floor = 1.2 * louder * noise.largest_singular_value + own
     rank = int((singular > floor).sum())
-    # Rounding a small update leaves a pattern that rises above the floor, though after a gap.
-    gaps = [
-        r
-        for r in range(1, min(rank + 1, len(singular)))
-        if singular[r - 1] >= _CLEAR_GAP * singular[r] and noise.explains(found, r)
-    ]
-    rank = gaps[-1] if gaps else rank
-    is_few = rank < len(singular) and (bool(gaps) or 2 * rank <= size)
-    return rank if is_few and noise.explains(found, rank) else None
+    if rank == len(singular):
+        return None
+    ends_clearly = rank > 0 and singular[rank - 1] >= _CLEAR_GAP * singular[rank]
+    if not ends_clearly:
+        # Where most of the update was rounded away, the noise is far below its bound. Its singular
+        # values lie close together, so what comes before a gap is still the update.
+        below = [r for r in range(rank + 1, len(singular) // 2) if singular[r - 1] > own]
+        rank = max((r for r in below if singular[r - 1] > _GAP * singular[r]), default=rank)
+    return rank if (ends_clearly or 2 * rank <= size) and noise.explains(found, rank) else None
 
 
 def rounding_noise(matrix: LazyTensor) -> Noise:

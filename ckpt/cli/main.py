@@ -38,8 +38,7 @@ class _GroupedByJob(click.Group):
         width = max(map(len, self.commands))
         for job, commands in _JOBS.items():
             rows = [
-                (f"{each.name:<{width}}", each.get_short_help_str(formatter.width - width - 4))
-                for each in commands
+                (f"{each.name:<{width}}", each.get_short_help_str(limit=100)) for each in commands
             ]
             with formatter.section(job):
                 formatter.write_dl(rows)

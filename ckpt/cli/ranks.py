@@ -10,9 +10,8 @@ from ckpt.cli.screen import Screen
 def render(screen: Screen, ranks: Mapping[str, int], errors: Mapping[str, float]) -> None:
     """Show the ranks of an adapter's modules, and what cutting them to those ranks cost."""
     counts = sorted(Counter(ranks.values()).items(), reverse=True)
-    screen.field(
-        "ranks", ", ".join(f"{rank} on {wording.count(n, 'module')}" for rank, n in counts)
-    )
+    spelled = (f"{rank} on {wording.count(n, 'module')}" for rank, n in counts)
+    screen.field("ranks", ", ".join(spelled))
     if len(counts) > 1:
         screen.field("", f"All are stored at rank {counts[0][0]}, so that loaders scale alike.")
     worst = max(errors.values(), default=0)

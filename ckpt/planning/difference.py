@@ -28,6 +28,7 @@ from ckpt.store import fingerprint
 from ckpt.store.manifest import Lineage, Stage
 
 _ITS_BASE = "Give the model that it was trained from with --base."
+_MOSTLY_KEPT = 0.9
 _SAVED_BY_TASK = ("classifier", "score", "qa_outputs")  # PEFT adds these to modules_to_save
 
 
@@ -174,7 +175,7 @@ def _judge(
             fix = "Evaluate the adapter before you rely on it, or raise --rank."
             guard.raise_if_blocking([finding("rank-loss", message, fix)])
         return
-    if 2 * _elements(low) <= _elements(results) or _kept(low) < 0.5:
+    if 2 * _elements(low) <= _elements(results) or not any(each.layer for each in low):
         raise CkptError(
             "rank-unknown",
             f"The change from {base} to {tuned} is not of low rank, as far as it rises above the "
@@ -183,7 +184,15 @@ def _judge(
         )
     if high := [each.module for each in results if not each.is_low_rank]:
         guard.report.changed.append(f"Not of low rank, and so kept whole: {wording.some(high)}.")
-    if 1 - _kept(low) > 1e-6:
+    if _kept(low) < _MOSTLY_KEPT:
+        message = (
+            f"The change in {tuned} is hardly larger than the rounding of its weights. The adapter "
+            f"has what is of low rank in it: {_kept(low):.1%}, by its squared norm. The rest "
+            "cannot be told from noise."
+        )
+        fix = "Evaluate the adapter before you rely on it. For a full fine-tune, give --rank."
+        guard.raise_if_blocking([finding("rank-loss", message, fix)])
+    elif 1 - _kept(low) > 1e-6:
         guard.report.found.append(
             f"The errors are within the rounding noise in {tuned}, which the adapter leaves out."
         )
@@ -200,11 +209,11 @@ def _kept(results: Sequence[Extracted]) -> float:
 
 def _kept_by_rank(results: Sequence[Extracted]) -> dict[int, float]:
     total = sum(each.squared_norm for each in results) or 1
-    full = max(min(each.change.after.shape[-2:]) for each in results)
+    known = max(each.searched_rank for each in results)
     return {
         rank: 1 - sum(each.squared_errors[rank] for each in results) / total
         for rank in results[0].squared_errors
-        if rank < 2 * full or rank == extraction.LISTED_RANKS[0]
+        if rank <= known or rank == extraction.LISTED_RANKS[0]
     }
 
 

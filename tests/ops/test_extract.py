@@ -131,6 +131,15 @@ def test_a_module_that_was_trained_whole_beside_a_lora(base, tmp_path, out):
         ckpt.merge(tmp_path / "lora", out, dry_run=True)
 
 
+def test_an_update_that_rounding_mostly_took_comes_back_with_a_warning(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", dtype=torch.bfloat16, **WIDE)
+    live = tiny.save_adapter(tmp_path / "lora", base, strength=0.001, lora_alpha=4)
+    result = ckpt.extract(ckpt.merge(tmp_path / "lora").output, base=base, output=out)
+    assert codes(result) == {"rank-loss"} and set(result.ranks.values()) == {4}
+    wanted, got = updates(live), updates(load_adapter(base, out))
+    assert all(torch.cosine_similarity(got[k].ravel(), wanted[k].ravel(), 0) > 0.8 for k in wanted)
+
+
 def test_a_cast_of_the_base_is_no_change(base, adapter, tmp_path):
     half = ckpt.convert(base, dtype="bfloat16").output
     result = ckpt.extract(ckpt.merge(adapter, base=half).output, base=base, dry_run=True)
