@@ -79,10 +79,10 @@ class TestPruning:
         assert len(names_in(ours)) == 5
         assert all(ckpt.validate(ours / name).ok for name in names_in(ours))
 
-    def test_a_run_with_only_dangling_links_does_not_start_again(self, ours):
+    def test_a_run_with_only_dangling_links_does_not_start_again(self, ours, tmp_path):
         for name in names_in(ours):
             shutil.rmtree(ours / name)
-            (ours / name).symlink_to(f"/unmounted/{name}")
+            (ours / name).symlink_to(tmp_path / "unmounted" / name)
         with refused("file-corrupt", "never silently started again"):
             ckpt_trainer.resume(ours)
 

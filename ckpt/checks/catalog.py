@@ -207,9 +207,11 @@ FAMILIES: dict[str, dict[str, Code]] = {
             "One side of tied weights differs. PEFT's own merge is wrong here."
         ),
         "quantized-base": _warning(
-            "The base is quantized. An error in a merge, unless it is bitsandbytes or FP8.", BLOCKS
+            "The base is quantized. An error in a merge if ckpt cannot decode its layout.", BLOCKS
         ),
-        "rounding-loss": _warning("Rounding to 16 bits took much of the update out of a merge."),
+        "rounding-loss": _warning(
+            "Rounding took much of the update out of a merge, or would in 4 bits."
+        ),
         "rank-loss": _warning("An extracted adapter's rank is too low for the whole change."),
     },
     "Models": {

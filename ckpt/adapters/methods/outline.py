@@ -9,11 +9,12 @@ from typing import Literal
 import numpy as np
 
 from ckpt.adapters.methods.layers import MethodLayer
-from ckpt.engine import devices, executor
 from ckpt.engine.recipes import Recipe
+from ckpt.engine.results import result_of
 from ckpt.formats import values
 from ckpt.model.parameter_map import Shape
 
+_ELEMENTS_AT_ONCE = 1 << 21
 Kind = Literal["linear", "conv1d", "embedding"]  # "linear" also stands for convolutions
 
 
@@ -38,9 +39,7 @@ class Outline:
 
 def current_values(recipe: Recipe) -> values.Floats:
     """Give a whole tensor in fp32, as the earlier stages left it."""
-    whole, filled = np.empty(recipe.source.elements, np.float32), 0
-    for _, block in executor.stream({"a weight of the base": recipe}, devices.Cpu()):
-        numbers = values.decode(block, recipe.dtype)
-        whole[filled : filled + len(numbers)] = numbers
-        filled += len(numbers)
+    stored, whole = result_of(recipe), np.empty(recipe.source.elements, np.float32)
+    for start, length in values.spans(len(whole), _ELEMENTS_AT_ONCE):
+        whole[start : start + length] = values.floats(stored, start, length)
     return whole.reshape(recipe.shape)

@@ -17,6 +17,7 @@ from ckpt.adapters.adapter import Adapter
 from ckpt.adapters.methods.outline import Outline
 from ckpt.errors import CkptError
 from ckpt.formats import keys, values
+from ckpt.formats.bitsandbytes_import import import_bitsandbytes
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import LazyTensor
 from ckpt.model.libraries import quiet
@@ -111,6 +112,7 @@ def _without_compiling() -> contextlib.AbstractContextManager[object]:
 
 
 def _config_class(adapter: Adapter) -> Any:
+    import_bitsandbytes()
     import peft
 
     found = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(adapter.config.method)
