@@ -11,6 +11,7 @@ from ckpt.adapters.adapter import Adapter
 from ckpt.adapters.methods.layers import MethodLayer
 from ckpt.adapters.methods.outline import Kind, Outline
 from ckpt.adapters.placement import Placement
+from ckpt.engine import heap
 from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, values
@@ -42,6 +43,7 @@ def add_layers(draft: Draft, placement: Placement, adapter: Adapter) -> None:
     merger = _Merger(adapter, outlines)
     for outline in {_form(each): each for each in outlines}.values():
         peft_layer.rehearse(adapter, outline, merger.largest)
+        heap.trim()
     for outline in outlines:
         for name, before in outline.parameters.items():
             if name == "weight" or adapter.method.changes_bias:
@@ -66,6 +68,7 @@ class _Merger:
                 while sum(each["weight"].nbytes for each in self._kept.values()) > _KEPT_BYTES:
                     del self._kept[next(iter(self._kept))]
                 self._kept[outline] = peft_layer.merge(self._adapter, outline, self.largest)
+                heap.trim()
             buffer[:] = self._kept[outline][name].data.cast("B")[start : start + len(buffer)]
 
 

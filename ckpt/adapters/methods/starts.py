@@ -15,6 +15,7 @@ import numpy as np
 from ckpt.adapters.adapter import Adapter, LoraLayer
 from ckpt.adapters.methods.outline import current_values
 from ckpt.adapters.placement import Placement
+from ckpt.engine import heap
 from ckpt.engine.recipes import AddProduct, Factor, Recipe
 from ckpt.formats import values
 from ckpt.model.draft import Draft
@@ -62,6 +63,7 @@ def _pick(factors: Callable[[], Factors], side: int) -> values.Floats:
 
 
 def _factors(method: str | None, layer: LoraLayer, before: Recipe, is_flipped: bool) -> Factors:
+    heap.trim()
     weight = current_values(before).T if is_flipped else current_values(before)
     if method == "OLoRA":
         basis = np.linalg.qr(weight[:, : layer.rank].astype(np.float64))[0].astype(np.float32)
