@@ -24,6 +24,7 @@ _FOLDER = (
     files.adapter_beside_model,
     files.manifest_sizes,
     sharding.tag,
+    sharding.last_rank_present,
 )
 _ADAPTER = (
     names.wrappers,

@@ -82,7 +82,10 @@ def _belongs_to_a_run(folder: Path) -> bool:
 def _beside(source: Checkpoint, label: str) -> Path:
     if source.snapshot:
         return Path(f"{source.lasting_name.rpartition('/')[2]}-{label}")
-    home = source.home if source.home.name not in ("", "..") else paths.real(source.home)
+    home = source.home
+    if source.weights in home.parents:  # verl keeps the config in a subfolder of the shards
+        home = home.parent
+    home = home if home.name not in ("", "..") else paths.real(home)
     if home.name.startswith("checkpoint-"):
         # Trainer takes anything named checkpoint-N* for its own, and rotates it away.
         return home.with_name(f"{label}-{home.name}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -53,7 +54,11 @@ class Checkpoint:
     @property
     def is_sharded(self) -> bool:
         """Whether its tensors come from the rank files."""
-        return self.weights is not None and self.weights.is_dir() and bool(self.shard_folders)
+        if self.weights is None:
+            return False
+        return self.weights in self.named_shards or (
+            self.weights.is_dir() and bool(self.shard_folders)
+        )
 
     def as_sharded(self) -> Checkpoint:
         return self if self.is_sharded else replace(self, weights=self.shard_folders[0])
@@ -120,7 +125,11 @@ class Checkpoint:
 
     @cached_property
     def _adapter_config_as_stored(self) -> Json | None:
-        return jsonfile.read_optional(self.folder / filenames.ADAPTER_CONFIG)
+        own = jsonfile.read_optional(self.folder / filenames.ADAPTER_CONFIG)
+        with contextlib.suppress(CkptError):  # shards that cannot be read are reported as such
+            if own is None and self.is_sharded and self.shards:
+                return self.shards.adapter_config
+        return own
 
     @cached_property
     def manifest(self) -> manifest.Manifest | None:
