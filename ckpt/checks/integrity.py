@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ckpt.adapters.adapter import side_files
@@ -11,6 +11,7 @@ from ckpt.checks import contents, files, finding
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import filenames, scan
+from ckpt.formats.source import Source
 from ckpt.store.checkpoint import Checkpoint
 
 
@@ -39,7 +40,9 @@ def during_reads(models: Sequence[Checkpoint]) -> Iterator[Callable[[], list[Fin
             listed = _listed_at_their_size(model)
             paths = [p for p in listed if not filenames.is_training_state(_name_in(model, p))]
             paths += [path for path in _whole_weight_files(model) if path not in paths]
-            sums = stack.enter_context(scan.during_reads(paths, with_hash=bool(listed)))
+            remote = _remote_files(model)
+            sources = [remote.get(path) or Source.at(path) for path in paths]
+            sums = stack.enter_context(scan.during_reads(sources, with_hash=bool(listed)))
             running.append((Subject(model), sums))
         yield lambda: [each for subject, sums in running for each in compare(subject, sums())]
 
@@ -73,6 +76,10 @@ def _listed_at_their_size(checkpoint: Checkpoint) -> list[Path]:
 def _whole_weight_files(checkpoint: Checkpoint) -> list[Path]:
     """The weight files, unless they are rank files, which `shard_contents` checks."""
     return [] if checkpoint.is_sharded else checkpoint.weight_files
+
+
+def _remote_files(checkpoint: Checkpoint) -> Mapping[Path, Source]:
+    return checkpoint.snapshot.remote_files if checkpoint.snapshot else {}
 
 
 def _name_in(checkpoint: Checkpoint, path: Path) -> str:

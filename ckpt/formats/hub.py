@@ -7,14 +7,19 @@ import functools
 import glob
 import re
 import shlex
+import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes, filenames, weights
+from ckpt.formats import filenames, paths, remote, weights
+from ckpt.formats.remote import RemoteSource
 from ckpt.formats.tensor import LazyTensor
 
 _ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
@@ -38,8 +43,31 @@ class HubId:
 class Snapshot:
     folder: Path  # named after its commit
     offline: bool = False
-    # Where the weights were left on the Hub: the file's name, and tensors that cannot be read.
+    # Where the weights were left on the Hub: the name of their file or index, and the tensors.
     remote_weights: tuple[str, dict[str, LazyTensor]] | None = None
+    remote_files: dict[Path, RemoteSource] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Downloads:
+    """What the command under way wants of a Hub id, wherever it comes across one."""
+
+    leaves_models: bool = False  # whether their weights stay on the Hub, to be read in ranges
+    leaves_adapters: bool = False
+    merges_into: Path | None = None  # where it will write about as much as it downloads
+
+
+_downloads: ContextVar[Downloads] = ContextVar("downloads", default=Downloads())  # noqa: B039
+
+
+@contextlib.contextmanager
+def downloads(**changes: Any) -> Iterator[None]:
+    """Change fields of `Downloads` during the block."""
+    token = _downloads.set(replace(_downloads.get(), **changes))
+    try:
+        yield
+    finally:
+        _downloads.reset(token)
 
 
 def parse(text: str) -> HubId | None:
@@ -74,7 +102,7 @@ def cached(hub_id: HubId, subfolder: str = "") -> Snapshot | None:
 
 
 def fetch(hub_id: HubId, *, subfolder: str = "", headers_only: bool = False) -> Snapshot:
-    """Download one copy of the weights and the files that go with it."""
+    """Download one copy of the weights, unless `downloads` says no, and their companion files."""
     from huggingface_hub import HfApi, constants, errors
 
     with _hub_errors(hub_id):
@@ -97,26 +125,81 @@ def fetch(hub_id: HubId, *, subfolder: str = "", headers_only: bool = False) -> 
                 return snapshot
             raise
         listed = [sibling.rfilename for sibling in info.siblings or ()]
-        prefix = f"{subfolder}/" if subfolder else ""
-        choices = [prefix + name for name in (*weights.MODEL_FILES, *weights.ADAPTER_FILES)]
-        main = next((name for name in choices if name in listed), None)
-        wanted = [name for name in listed if _is_companion(name, prefix, headers_only)]
-        indexes = [main] if main and main.endswith(".json") else []
-        current = cached(hub_id, subfolder)
-        up_to_date = current and current.folder.name == info.sha
-        if current and up_to_date and all((current.folder / n).exists() for n in wanted + indexes):
-            folder = current.folder
-        else:
-            folder = _download(hub_id, wanted + indexes)
-        if main is None:
-            return Snapshot(folder)
-        files = [file.relative_to(folder).as_posix() for file in weights.files_of(folder / main)]
-        if all((folder / name).exists() for name in files):
-            return Snapshot(folder)
-        if headers_only and ".safetensors" in main:
-            return Snapshot(folder, remote_weights=(main, _headers(hub_id, folder.name, files)))
-        _download(HubId(hub_id.repo, folder.name), files)
+        return _fetch_listed(hub_id, str(info.sha), listed, subfolder, headers_only)
+
+
+def _fetch_listed(
+    hub_id: HubId, commit: str, listed: list[str], subfolder: str, headers_only: bool
+) -> Snapshot:
+    from huggingface_hub import hf_hub_download
+
+    prefix = f"{subfolder}/" if subfolder else ""
+    main = _main_file(listed, prefix)
+    files = [main] if main else []
+    wanted = [name for name in listed if _is_companion(name, prefix, headers_only)]
+    if main and weights.is_index(Path(main)):  # whose shards may have any names
+        index = Path(hf_hub_download(hub_id.repo, main, revision=commit))
+        files = [prefix + name for name in sorted(set(weights.weight_map(index).values()))]
+        wanted.append(main)
+    wanted = [name for name in wanted if name not in files]
+    current = cached(hub_id, subfolder)
+    folder = current.folder if current and current.folder.name == commit else None
+    if folder is None or not all((folder / name).exists() for name in wanted):
+        folder = _download(hub_id, wanted)
+    absent = [name for name in files if not (folder / name).exists()]
+    if main is None or not absent:
         return Snapshot(folder)
+
+    pinned, wishes = HubId(hub_id.repo, folder.name), _downloads.get()
+    is_adapter = filenames.is_adapter_file(main.removeprefix(prefix))
+    sources = _remote_sources(pinned, folder, absent)
+    if headers_only or (wishes.leaves_adapters if is_adapter else wishes.leaves_models):
+        return Snapshot(folder, False, (main, weights.read(folder / main, sources)), sources)
+    size_bytes = sum(source.size for source in sources.values())
+    _check_room(hub_id, folder, size_bytes, None if is_adapter else wishes.merges_into)
+    _download(pinned, absent)
+    return Snapshot(folder)
+
+
+def _main_file(listed: list[str], prefix: str) -> str | None:
+    """The file or index that a loader would read, or else a model's only weight file."""
+    choices = [prefix + name for name in (*weights.MODEL_FILES, *weights.ADAPTER_FILES)]
+    if standard := next((name for name in choices if name in listed), None):
+        return standard
+    loose = [name for name in listed if name.endswith(".safetensors") and "/" not in name]
+    is_model = filenames.CONFIG in listed and not prefix
+    return loose[0] if is_model and len(loose) == 1 and "-of-" not in loose[0] else None
+
+
+def _remote_sources(pinned: HubId, folder: Path, names: list[str]) -> dict[Path, RemoteSource]:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    def source(name: str) -> RemoteSource:
+        url = hf_hub_url(pinned.repo, name, revision=pinned.revision)
+        size = _patiently(lambda: get_hf_file_metadata(url)).size
+        if size is None:
+            raise ValueError(f"the server does not say how large {name} is")
+        return RemoteSource(folder / name, size, url)
+
+    with ThreadPoolExecutor(remote.CONNECTIONS) as pool:
+        return {each.path: each for each in pool.map(source, names)}
+
+
+def _check_room(hub_id: HubId, cache: Path, size_bytes: int, output: Path | None) -> None:
+    """Raise before a download that would not fit, or would leave no room for its merge."""
+    existing = next(filter(Path.exists, paths.real(output).parents), None) if output else None
+    is_shared = existing is not None and existing.stat().st_dev == cache.stat().st_dev
+    usage = shutil.disk_usage(cache)
+    if not usage.total or usage.free >= size_bytes * (1 + is_shared):  # some mounts report zeros
+        return
+    also = ", the merged model needs as much again" if is_shared else ""
+    fix = "Free some space, or set HF_HUB_CACHE to a folder on another disk."
+    raise CkptError(
+        "disk-full",
+        f"{hub_id} needs {wording.size(size_bytes)} in the Hub's cache{also}, and that disk has "
+        f"{wording.size(usage.free)} free. No weights were downloaded.",
+        f"{fix}\nOr merge with --no-cache, which needs room only for the output.",
+    )
 
 
 def fetch_config(hub_id: HubId) -> Path:
@@ -133,8 +216,7 @@ def _patiently(request: Callable[[], Answer]) -> Answer:
         try:
             return request()
         except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status not in (429, 500, 502, 503, 504):
+            if remote.status_of(error) not in remote.PASSING_STATUSES:
                 raise
         time.sleep(seconds)
     return request()
@@ -158,28 +240,6 @@ def _download(hub_id: HubId, names: list[str]) -> Path:
 
     patterns = [glob.escape(name) for name in names or [filenames.CONFIG]]
     return Path(snapshot_download(hub_id.repo, revision=hub_id.revision, allow_patterns=patterns))
-
-
-def _headers(hub_id: HubId, commit: str, files: list[str]) -> dict[str, LazyTensor]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from huggingface_hub import parse_safetensors_file_metadata
-
-    def header(file: str) -> dict[str, LazyTensor]:
-        tensors = _patiently(
-            lambda: parse_safetensors_file_metadata(hub_id.repo, file, revision=commit)
-        ).tensors
-        return {name: _unreadable(info.dtype, info.shape) for name, info in tensors.items()}
-
-    with ThreadPoolExecutor(8) as pool:
-        return {name: t for tensors in pool.map(header, files) for name, t in tensors.items()}
-
-
-def _unreadable(code: str, shape: list[int]) -> LazyTensor:
-    def refuse(_buffer: memoryview, _start: int) -> None:
-        raise AssertionError("only the header of this tensor was downloaded")
-
-    return LazyTensor(dtypes.BY_CODE[code], tuple(shape), reader=refuse)
 
 
 @contextlib.contextmanager
@@ -208,7 +268,7 @@ def _hub_errors(hub_id: HubId) -> Iterator[None]:
             raise CkptError(
                 "wrong-kind", message, "For an adapter or a GGUF, give its base."
             ) from None
-        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        reason = remote.reason_of(error)
         if isinstance(error, errors.OfflineModeIsEnabled):
             reason = "HF_HUB_OFFLINE is set"
         message = f"{hub_id} is not a path here, and could not be fetched from the Hub ({reason})."

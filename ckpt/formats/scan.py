@@ -36,7 +36,8 @@ Scans = Mapping[Path, Scan]
 
 def scan_all(paths: Collection[Path], hashed: Collection[Path] = ()) -> dict[Path, Scan]:
     def scan_file(path: Path) -> Scan:
-        return scan(Source.at(path), *_contents(path), with_hash=path in hashed)
+        source = Source.at(path)
+        return scan(source, *_contents(source), with_hash=path in hashed)
 
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(paths, pool.map(scan_file, paths), strict=True))
@@ -73,14 +74,13 @@ def scan(source: Source, tensors: Tensors, crcs: Mapping[Extent, int], *, with_h
 
 
 @contextlib.contextmanager
-def during_reads(paths: Collection[Path], *, with_hash: bool) -> Iterator[Callable[[], Scans]]:
+def during_reads(sources: Collection[Source], *, with_hash: bool) -> Iterator[Callable[[], Scans]]:
     """Check what is read of these files anyway. The function reads the rest and gives the sums."""
     with contextlib.ExitStack() as stack:
         running = {}
-        for path in paths:
-            source = Source.at(path)
-            running[path] = _Sums(source, *_contents(path), with_hash)
-            stack.enter_context(listening(source, running[path].offer))
+        for source in sources:
+            running[source.path] = _Sums(source, *_contents(source), with_hash)
+            stack.enter_context(listening(source, running[source.path].offer))
         yield lambda: {path: sums.finish({}) for path, sums in running.items()}
 
 
@@ -112,14 +112,16 @@ class _Sums:
         return Scan(self._hash.finish() if self._hash else None, damaged, nonfinite)
 
 
-def _contents(path: Path) -> tuple[dict[str, LazyTensor], dict[Extent, int]]:
+def _contents(source: Source) -> tuple[dict[str, LazyTensor], dict[Extent, int]]:
     """The tensors and CRCs of a file. Whoever needs its tensors reports one that is faulty."""
-    tensors, crcs = {}, {}
+    tensors, crcs = dict[str, LazyTensor](), dict[Extent, int]()
+    if not filenames.may_hold_tensors(source.path.name):
+        return tensors, crcs
     with contextlib.suppress(CkptError):
-        if filenames.may_hold_tensors(path.name) and sniff.identify(path) == "safetensors":
-            tensors = safetensors.read(path)
-        elif filenames.may_hold_tensors(path.name):
-            saved = torchfile.read(path)
+        if sniff.identify_head(source.path, source.read_bytes(sniff.HEAD_BYTES)) == "safetensors":
+            tensors = safetensors.read_with_metadata(source)[0]
+        else:
+            saved = torchfile.read_from(source)
             crcs = saved.crcs
             tensors = saved.tensors()
     return tensors, crcs

@@ -23,7 +23,10 @@ _AGAIN = "Download or copy it again."
 def identify(path: Path) -> Format:
     """The format of a weight file. Raises, saying what it is, for anything else."""
     with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
+        return identify_head(path, file.read(HEAD_BYTES))
+
+
+def identify_head(path: Path, head: bytes) -> Format:
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return "safetensors"
     reject_placeholder(path, head)

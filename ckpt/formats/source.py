@@ -8,8 +8,9 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar
 
 from ckpt.errors import CkptError, changed
 from ckpt.formats import limits
@@ -19,11 +20,14 @@ _held: dict[Source, tuple[io.BufferedReader, threading.Lock]] = {}
 _listeners: dict[Source, Listener] = {}
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """A path and the identity of its file. A read raises if the file is no longer that one.
 
     Inode numbers are left out: bucket and FUSE mounts hand out new ones for the same file.
     """
+
+    is_remote: ClassVar[bool] = False  # if so, every read is a request
 
     path: Path
     size: int
@@ -61,16 +65,19 @@ class Source(NamedTuple):
                 self._check(file)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with self.open() as file:
-            file.seek(offset)
-            if file.readinto(buffer) != len(buffer):
-                raise changed(self.path)
+        self._fill(buffer, offset)
         if listener := _listeners.get(self):
             listener(offset, buffer)
 
     def read_bytes(self, length: int = -1) -> bytes:
         with self.open() as file:
             return file.read(length)
+
+    def _fill(self, buffer: memoryview, offset: int) -> None:
+        with self.open() as file:
+            file.seek(offset)
+            if file.readinto(buffer) != len(buffer):
+                raise changed(self.path)
 
     def _check(self, file: io.BufferedReader) -> None:
         now = os.fstat(file.fileno())

@@ -27,6 +27,10 @@ class Extent(NamedTuple):
         return self.source.path if self.source else None
 
     @property
+    def is_remote(self) -> bool:
+        return self.source is not None and self.source.is_remote
+
+    @property
     def span(self) -> range:
         return range(self.offset, self.offset + self.length)
 

@@ -1,11 +1,15 @@
 """One weight file, or an index and its shards, as a mapping from names to lazy tensors."""
 
 import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
 
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import jsonfile, limits, safetensors, sniff
+from ckpt.formats.remote import CONNECTIONS
+from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
 from ckpt.formats.torch import torchfile
 from ckpt.formats.torch.torchfile import TorchFile
@@ -37,8 +41,10 @@ _TRAINING_STATE = re.compile(
 )
 
 
-def read(path: Path) -> dict[str, LazyTensor]:
-    return _read_sharded(path) if is_index(path) else read_file(path)
+def read(path: Path, remote: Mapping[Path, Source] | None = None) -> dict[str, LazyTensor]:
+    """Read a file or an index. `remote` stands in for files that are not on this machine."""
+    remote = remote or {}
+    return _read_sharded(path, remote) if is_index(path) else _read_either(path, remote)
 
 
 def standard(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -65,7 +71,16 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
             f"{path} is a broken link, or not a regular file.",
             "Copy the folder again with its links resolved (`cp -rL`).",
         )
-    found = sniff.identify(path)
+    return read_from(Source.at(path))
+
+
+def _read_either(path: Path, remote: Mapping[Path, Source]) -> dict[str, LazyTensor]:
+    return read_from(remote[path]) if path in remote else read_file(path)
+
+
+def read_from(source: Source) -> dict[str, LazyTensor]:
+    path = source.path
+    found = sniff.identify_head(path, source.read_bytes(sniff.HEAD_BYTES))
     if (found == "safetensors") != (path.suffix == ".safetensors") and path.suffix in SUFFIXES:
         actual, suffix = ("safetensors", ".safetensors")
         if found != "safetensors":
@@ -76,9 +91,9 @@ def read_file(path: Path) -> dict[str, LazyTensor]:
             f"Rename it so that it ends in {suffix}.",
         )
     if found == "safetensors":
-        return safetensors.read(path)
+        return safetensors.read_with_metadata(source)[0]
 
-    saved = torchfile.read(path)
+    saved = torchfile.read_from(source)
     return {name: saved.tensor(name, view) for name, view in state_dict_in(saved).items()}
 
 
@@ -119,10 +134,11 @@ def stays_inside(relative: str) -> bool:
     )
 
 
-def _read_sharded(index: Path) -> dict[str, LazyTensor]:
+def _read_sharded(index: Path, remote: Mapping[Path, Source]) -> dict[str, LazyTensor]:
     listed = weight_map(index)
     shards = sorted(set(listed.values()))
-    if absent := [name for name in shards if not (index.parent / name).exists()]:
+    files = {name: index.parent / name for name in shards}
+    if absent := [name for name, path in files.items() if not (path in remote or path.exists())]:
         raise CkptError(
             "shard-missing",
             f"{index} lists {wording.count(len(shards), 'shard')}, and the folder lacks "
@@ -131,8 +147,11 @@ def _read_sharded(index: Path) -> dict[str, LazyTensor]:
         )
     tensors: dict[str, LazyTensor] = {}
     disputed = []
-    for shard in shards:
-        for name, tensor in read_file(index.parent / shard).items():
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        each = pool.map if remote else map
+        headers = list(each(lambda path: _read_either(path, remote), files.values()))
+    for shard, header in zip(shards, headers, strict=True):
+        for name, tensor in header.items():
             if listed.get(name) == shard:
                 tensors[name] = tensor
             else:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ParamSpec, TypeVar
 
 from ckpt.errors import CkptError, changed, plain_errors
+from ckpt.formats import hub
 from ckpt.store import watch
 
 Arguments = ParamSpec("Arguments")
@@ -25,7 +27,7 @@ def watching_inputs(command: Callable[Arguments, Result]) -> Callable[Arguments,
         while True:
             with watch.watching(watch.Watch(notes)) as inputs:
                 try:
-                    with plain_errors():
+                    with plain_errors(), _sparing_downloads(options):
                         result = command(*arguments, **options)
                     inputs.raise_if_changed()
                     return result
@@ -42,3 +44,11 @@ def watching_inputs(command: Callable[Arguments, Result]) -> Callable[Arguments,
             notes = [f"The run went on while {folder} was being read, so ckpt looked at it again."]
 
     return run
+
+
+def _sparing_downloads(options: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
+    """Leave weights on the Hub if a command's options say so. A dry run checks adapters' values."""
+    is_quick = bool(options.get("quick"))
+    is_preview = options.get("dry_run") and not (options.get("verify") or options.get("prompts"))
+    leaves_models = bool(is_quick or is_preview or options.get("no_cache"))
+    return hub.downloads(leaves_models=leaves_models, leaves_adapters=is_quick)

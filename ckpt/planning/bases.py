@@ -47,6 +47,8 @@ def required(spec: PathLike | None, adapter: Checkpoint) -> Checkpoint:
     try:
         base = named_by(adapter, download=True)
     except CkptError as error:
+        if error.code not in ("not-found", "hub-unavailable", "wrong-kind"):
+            raise  # it was found, and something else is wrong
         command = wording.command("merge", adapter.name, "--base", "BASE")
         message = f"{adapter.name} names its base as {name}. {error.message}"
         raise CkptError(

@@ -178,7 +178,9 @@ def recorded_base(
     hub_id = replace(hub_id, revision=hub_id.revision or revision)
     snapshot = hub.fetch(hub_id) if download else hub.cached(hub_id)
     found_on_hub = _from_snapshot(hub_id, snapshot, None) if snapshot else None
-    return found_on_hub if download or (found_on_hub and found_on_hub.weights) else None
+    # A look at a model's headers leaves its index in the cache, without the shards.
+    files = found_on_hub.weight_files if found_on_hub else []
+    return found_on_hub if download or (files and all(map(Path.exists, files))) else None
 
 
 def local_base(recorded: str, near: Path) -> Path | None:

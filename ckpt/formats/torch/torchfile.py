@@ -99,7 +99,10 @@ class TorchFile:
 
 
 def read(path: Path) -> TorchFile:
-    source = Source.at(path)
+    return read_from(Source.at(path))
+
+
+def read_from(source: Source) -> TorchFile:
     with source.open() as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)

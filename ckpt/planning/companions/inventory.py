@@ -21,9 +21,10 @@ def enter_weights(output: OutputFolder, source: Checkpoint) -> None:
     read = [source.weights, *source.weight_files, source.folder / filenames.MANIFEST]
     if source.kind == "adapter":
         read.append(source.folder / filenames.ADAPTER_CONFIG)
+    remote = source.snapshot.remote_files if source.snapshot else {}
     shards = source.shards if source.is_sharded else None
     for path in (*read, *(shards.settings_files if shards else ())):
-        if path and path.is_file():
+        if path and (path.is_file() or path in remote):
             enter_file(output, source.home, path, "the output is made from it")
     if shards and source.weights and source.weights in source.home.parents:
         _enter_around(output, source.weights, source.home)
