@@ -94,7 +94,7 @@ def test_every_help_has_examples_that_parse(name, command):
 
 def test_completion():
     complete = ShellComplete(cli, {}, "ckpt", "_CKPT_COMPLETE").get_completions
-    assert [each.value for each in complete([], "con")] == ["consolidate"]
+    assert [each.value for each in complete([], "con")] == ["consolidate", "convert"]
     assert [each.value for each in complete(["train", "sft.yaml"], "zero")] == ["zero_stage="]
 
 
