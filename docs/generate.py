@@ -1,12 +1,19 @@
 """Writes the pages that list what the code lists: python docs/generate.py"""
 
 import dataclasses
+import inspect
 import json
 from pathlib import Path
 
 from ckpt.checks.catalog import ALLOWABLE, FAMILIES
 from ckpt.checks.serving import TARGETS
 from ckpt_trainer import TrainConfig
+import click
+from ckpt.adapters.methods import table as methods
+from ckpt.cli.main import cli
+from ckpt.formats import dialects
+from ckpt.formats.quantized import table as quantized
+from ckpt.formats.ranks import shard_folders
 
 FINDINGS = """\
 # Findings
@@ -42,6 +49,81 @@ SERVING = """\
 
 What [`validate --for`](serving.md) looks for. The last column names the file that a rule was read
 from: in vLLM's package, or in llama.cpp's repository."""
+
+SUPPORTED = """\
+# What ckpt reads
+
+<!-- Written by generate.py from the tables in the code. Edit those, not this page. -->
+
+Every command takes every format that is marked as read. The others are recognised, and refused with
+the reason.
+
+## Files
+
+| Format | Read | Notes |
+|---|---|---|
+| safetensors | yes | One file or shards, in every dtype of the format |
+| `torch.save`: `.bin`, `.pt`, `.pth` | yes | Zip or legacy, one file or shards. None of its code runs. |
+| JSON, YAML and data files | yes | UTF-8 with or without a byte order mark, or UTF-16 |"""
+
+REFERENCE = """\
+# Command reference
+
+<!-- Written by generate.py from the commands' help. Edit ckpt/cli/, not this page. -->
+
+[What all commands share](commands.md) explains paths, outputs and exit statuses."""
+
+
+def table(title: str, page: str, rows: list[tuple[str, bool, str]]) -> list[str]:
+    lines = ["", f"## {title}", "", f"See {page}.", "", "| Format | Read | Notes |", "|---|---|---|"]
+    return lines + [f"| {name} | {'yes' if read else 'no'} | {notes} |" for name, read, notes in rows]
+
+
+def supported() -> list[str]:
+    refused = methods.NOT_WEIGHT_CHANGES | methods.NOT_BY_LAYER
+    others = ", ".join(method.name for method in methods.MERGED.values())
+    adapters = [
+        ("LoRA", True, "With rsLoRA, DoRA, PiSSA, OLoRA and replicated layers"),
+        (others, True, "Merged by PEFT, one layer at a time"),
+        *((sentence(d.name), not d.refusal, sentence(d.refusal)) for d in dialects.DIALECTS),
+        *((f"`{name}`", False, sentence(reason)) for name, reason in refused.items()),
+        ("Any other `peft_type`", False, "No test proves its merge"),
+    ]
+    bases = [
+        (each.name, each in quantized.SCHEMES, f"{each.remark.rstrip('.')}. Known by: {each.recognised_by}")
+        for each in (*quantized.SCHEMES, *quantized.REFUSED)
+    ]
+    shards = [
+        (each.name, True, f"{each.remark.rstrip('.')}. Files: {each.files}")
+        for each in shard_folders.FORMATS
+    ]
+    return [
+        SUPPORTED,
+        *table("Adapters", "[Merging](merging.md)", adapters),
+        *table("Quantized bases", "[Quantized models](quantized.md)", bases),
+        *table("Shards", "[Consolidating](consolidating.md)", shards),
+    ]
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def reference() -> list[str]:
+    """From the options themselves, since each version of click lays out its help differently."""
+    lines = [REFERENCE]
+    for name, command in sorted(cli.commands.items()):
+        prose, _, examples = inspect.cleandoc(command.help or "").partition("\b\n")
+        lines += ["", f"## `ckpt {name}`", "", prose.strip(), "", "```text", examples.strip(), "```"]
+        lines += ["", "| Option | Meaning |", "|---|---|"]
+        for option in command.params:
+            if isinstance(option, click.Option) and not option.hidden:
+                value = "" if option.is_flag else f" {option.metavar or option.name.upper()}"
+                spelled = (", ".join(option.opts) + value).replace("|", "\\|")
+                choices = getattr(option.type, "choices", None)
+                listed = f" One of {', '.join(choices)}." if choices and len(choices) < 8 else ""
+                lines.append(f"| `{spelled}` | {(option.help or '').replace('<', '&lt;')}{listed} |")
+    return lines
 
 
 def findings() -> list[str]:
@@ -85,6 +167,8 @@ def pages() -> dict[Path, str]:
         "findings.md": findings(),
         "training-config.md": config(),
         "serving-rules.md": serving(),
+        "supported.md": supported(),
+        "reference.md": reference(),
     }
     return {Path(__file__).with_name(n): "\n".join(lines) + "\n" for n, lines in written.items()}
 

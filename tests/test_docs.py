@@ -110,7 +110,8 @@ def test_the_commands_of_the_second_stage_guide(tmp_path, monkeypatch, command):
     towers.train_stage(towers.save_base(tmp_path / "origin"), tmp_path / "stage1")
     live = towers.train_stage(tmp_path / "stage1", tmp_path / "stage2")
     monkeypatch.chdir(tmp_path)
-    first, *others = re.findall(r"^ckpt (.*)", (ROOT / "docs/second-stage.md").read_text(), re.M)
+    guide = (ROOT / "docs/second-stage.md").read_text()
+    first, *others = re.findall(r"^ckpt (.*)", guide.partition("a whole model\n")[2], re.M)
     assert "key-double-wrap" in command(*shlex.split(first), status=1).stdout
     for line in others:
         command(*shlex.split(line))

@@ -77,8 +77,8 @@ def _unmatched(
             "side-weights",
             f"{side_files[names[0]]} holds trained weights that {draft.name} has no place for: "
             f"{wording.some(names)}. A merged model would lack them.",
-            "To copy that file into the output as it is, add --keep-side-weights. To leave every "
-            "side file out, add --allow side-weights.",
+            "To copy that file into the output as it is, add --keep-side-weights. To leave out all "
+            "weights beside the adapter, add --allow side-weights.",
         )
     if draft.build_failure:
         return CkptError(

@@ -171,7 +171,7 @@ FAMILIES: dict[str, dict[str, Code]] = {
             "A module that was trained whole is not in the file.", ALLOWABLE
         ),
         "side-weights": _warning(
-            "Trained weights lie in a side file, which PEFT ignores.", ALLOWABLE, PLANNED
+            "Trained weights lie in a second file, which PEFT ignores.", ALLOWABLE, PLANNED
         ),
     },
     "An adapter and its base": {

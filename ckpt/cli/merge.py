@@ -57,7 +57,7 @@ def _device(_context: click.Context, _option: click.Parameter, name: str) -> str
 @options.allow
 @options.as_json
 def merge(adapters: tuple[str, ...], as_json: bool, **settings: Any) -> None:
-    """Merge LoRA adapters into their base, in order.
+    """Merge adapters into their base, in order.
 
     \b
     Examples:

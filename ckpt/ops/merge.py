@@ -34,7 +34,7 @@ from ckpt.store.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class MergeResult:
-    """The receipt of a merge. After a dry run, what had to be measured is None."""
+    """What a merge did. After a dry run, what had to be measured is None."""
 
     output: str
     base: str
@@ -77,7 +77,7 @@ def merge(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> MergeResult:
-    """Merge LoRA adapters into a base, in order, and write a model that transformers loads.
+    """Merge adapters into a base, in order, and write a model that transformers loads.
 
     With no adapter, it takes the one in or below the current folder. `base` defaults to the model
     that the first adapter names. `progress` is called with the bytes written and their total.

@@ -109,7 +109,7 @@ def adapter_rules(*, loader: str, shapes: str, files: str) -> tuple[Rule[Adapter
         ),
         Rule[AdapterTraits](
             "loses",
-            "weights in a side file",
+            "weights in a second file beside it",
             lambda adapter: adapter.side_files,
             "reads only the adapter's own file",
             MERGE,
