@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -102,6 +103,34 @@ def test_weights_and_adam_state_are_the_engines(name, original, out):
     wanted = {key: t for key, t in wanted.items() if not key.startswith("lm_head.weight.exp")}
     torch.testing.assert_close(got, wanted, atol=0, rtol=0)
     assert ckpt.validate(original(name)).findings == ()
+
+
+@pytest.mark.parametrize("name", ["z2-w2", "z3-w3"])
+def test_a_universal_checkpoint_has_the_engines_weights_and_state(name, saved, original, out):
+    save = saved(name)
+    converted = save / "global_step2_universal"
+    on_ranks(1, sharded.to_universal, save / "global_step2", converted)
+    for step in (1, 2):
+        shutil.rmtree(save / f"global_step{step}")
+    result = ckpt.consolidate(save, output=out, kind="raw", dtype="fp32", optimizer=True)
+    assert (result.format, result.step, result.findings) == ("DeepSpeed universal", 2, ())
+    got, wanted = (
+        tiny.read_tensors(out, "*.safetensors"),
+        load_file(sharded.live_file(original(name))),
+    )
+    assert got.pop("step") == 2
+    wanted = {key: t for key, t in wanted.items() if not key.startswith("lm_head.weight.exp")}
+    torch.testing.assert_close(got, wanted, atol=0, rtol=0)
+    assert ckpt.validate(converted).findings == ()
+
+    norm, other = (converted / f"zero/model.{n}.weight/fp32.pt" for n in ("norm", "embed_tokens"))
+    for damage, code in (
+        (lambda: os.truncate(norm, 300), "file-truncated"),
+        (lambda: shutil.copy(other, norm), "zero-inconsistent"),
+        (norm.unlink, "shard-missing"),
+    ):
+        damage()
+        assert codes(ckpt.validate(converted)) == {code}
 
 
 def test_a_model_comes_out_in_the_training_dtype(original, base, live, out, command):
