@@ -55,7 +55,9 @@ def zero_body(subject: Subject) -> Iterator[Finding]:
     """Report a download that reserved its space and never filled it, from a few samples."""
     by_file: dict[Path | None, dict[str, LazyTensor]] = defaultdict(dict)
     for name, tensor in subject.checkpoint.tensors.items():
-        if tensor.elements and tensor.extents and not subject.checkpoint.is_sharded:
+        # On the Hub, each sample would be a round trip.
+        is_local = bool(tensor.extents) and not tensor.extents[0].is_remote
+        if tensor.elements and is_local and not subject.checkpoint.is_sharded:
             by_file[tensor.extents[0].path][name] = tensor
     for path, tensors in by_file.items():
         if blank := _blank_stretch(tensors):

@@ -51,6 +51,9 @@ def _device(_context: click.Context, _option: click.Parameter, name: str) -> str
     is_flag=True,
     help="Merge a QLoRA into the original weights, not the 4-bit ones that it was trained on.",
 )
+@click.option(
+    "--no-cache", is_flag=True, help="Read a base on the Hub piece by piece, and keep none of it."
+)
 @options.set_values
 @options.keep_side_weights
 @options.adapter_name

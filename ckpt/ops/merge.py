@@ -16,7 +16,9 @@ from ckpt.engine.executor import Progress
 from ckpt.engine.ledger import LedgerEntry
 from ckpt.engine.measures import Measures
 from ckpt.engine.plan import DEFAULT_SHARD_BYTES
+from ckpt.formats import hub
 from ckpt.formats.paths import PathLike
+from ckpt.ops import streaming
 from ckpt.ops.live import watching_inputs
 from ckpt.ops.output import choose, writing
 from ckpt.ops.verify import Verification, Verifier
@@ -72,6 +74,7 @@ def merge(
     overrides: Mapping[str, Any] | None = None,
     keep_side_weights: bool = False,
     unrounded_base: bool = False,
+    no_cache: bool = False,
     allow: Collection[str] = (),
     force: bool = False,
     dry_run: bool = False,
@@ -84,7 +87,7 @@ def merge(
     `prompts` are texts for `verify` to run both models on, and imply it. `overrides` sets values
     in the output by `[FILE:]KEY`. `keep_side_weights` copies weights that fit nowhere.
     `unrounded_base` merges a QLoRA into the original weights, and not into the 4-bit ones that it
-    was trained on.
+    was trained on. `no_cache` reads a base on the Hub in ranges, and keeps none of its weights.
     """
     started, guard = time.monotonic(), Guard(allow)
     read = ReadOptions(
@@ -104,13 +107,16 @@ def merge(
     )
     chosen_device = devices.open_device(device)
     sources = adapter_repair.open_adapters(adapters or [None], "merge", read)
-    choose(options, "merged", reversed(sources))  # before any download
-    opened, loaded = _open_inputs(sources, read)
+    target = choose(options, "merged", reversed(sources))  # before any download
+    with hub.downloads(merges_into=None if dtype else target):
+        opened, loaded = _open_inputs(sources, read)
     base_model = opened.checkpoint
     target = choose(options, "merged", [*reversed(sources), base_model])
     plan, draft = model_files.plan_model(opened, loaded, guard, options)
     planned = time.monotonic()
     verify = verify or bool(prompts)
+    if verify:
+        streaming.check_verifiable(base_model)
     verifier = (
         Verifier(opened, loaded, allow, prompts, trust_remote_code, options.overrides)
         if verify
@@ -120,7 +126,10 @@ def merge(
 
     measures, verification = Measures(), None
     if not dry_run:
-        with writing(plan, target, guard, options, chosen_device) as written:
+        with (
+            streaming.reading_ahead(plan, base_model, guard),
+            writing(plan, target, guard, options, chosen_device) as written,
+        ):
             measures = written.measures
             seconds, peak_bytes = time.monotonic() - started, devices.peak_memory_bytes()
             verification = verifier.run(written.staging.path) if verifier else None

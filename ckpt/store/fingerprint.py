@@ -4,6 +4,7 @@ It survives resharding, another file format and a cast. It does not survive a me
 """
 
 import base64
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
@@ -22,6 +23,7 @@ _MATRICES = 256
 _RUNS = 3
 _RUN_LENGTH = 8
 
+_CONNECTIONS = 16
 _NARROW_FORMATS = ((8, -125), (11, -13))  # bf16, fp16: significant bits, and where subnormals start
 _TOLERATED_SHARE = 0.002
 _GROWABLE_MATRICES = 2  # an embedding and a head, after a resized vocabulary
@@ -35,7 +37,10 @@ def take(tensors: Tensors) -> Json:
         if f"{name}.absmax" not in tensors  # 4-bit codes, which may be packed into floats
     ]
     picked = sorted(sorted(eligible, key=_number)[:_MATRICES])
-    return {"version": VERSION, "samples": {name: _sample(name, tensors[name]) for name in picked}}
+    is_remote = any(extent.is_remote for name in picked for extent in tensors[name].extents)
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:  # each sample is then a round trip
+        samples = (pool.map if is_remote else map)(lambda n: _sample(n, tensors[n]), picked)
+        return {"version": VERSION, "samples": dict(zip(picked, samples, strict=True))}
 
 
 def compare(first: Json | None, second: Json | None) -> Verdict:
