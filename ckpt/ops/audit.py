@@ -178,7 +178,9 @@ class _Tally:
         if not math.isfinite(error):
             return "it holds NaN or infinity"
         if not steps:
-            return f"it is {error / (size or 1):.2%} off"
+            is_stored = self._recipe.source.reader is None  # and not another method's merge
+            where = ", where no LoRA applies" if is_stored else ""
+            return f"it is {error / (size or 1):.2%} off{where}"
         share = self._applied / self._update if self._update else 1.0
         if abs(share) < 0.05:
             return "the update was not applied"
