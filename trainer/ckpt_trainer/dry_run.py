@@ -14,7 +14,6 @@ import torch
 
 from ckpt.formats import hub, jsonfile
 from ckpt.formats.filenames import CONFIG, GENERATION_CONFIG
-from ckpt.formats.jsonfile import Json
 from ckpt.model import libraries, tokenizer
 from ckpt.store import locate, runs
 from ckpt.store.checkpoint import Checkpoint
@@ -27,7 +26,16 @@ from ckpt_trainer.failures import blamed_on
 from ckpt_trainer.job import Job
 from ckpt_trainer.memory import estimating
 from ckpt_trainer.saving import metrics
-from ckpt_trainer.setup import inputs, model, model_name, older_runs, run_folder, tokens, vocabulary
+from ckpt_trainer.setup import (
+    four_bits,
+    inputs,
+    model,
+    model_name,
+    older_runs,
+    run_folder,
+    tokens,
+    vocabulary,
+)
 from ckpt_trainer.setup.vocabulary import Vocabulary
 from ckpt_trainer.step import schedule
 from ckpt_trainer.step.schedule import Progress
@@ -81,19 +89,26 @@ def run(job: Job, ranks: int) -> DryRun:
     checkpoint = _resumed(job)
     metrics.trackers(config)
     saved = checkpoint.training if checkpoint else None
-    config = tokens.with_pinned_data(config, saved)
+    config = older_runs.as_started(tokens.with_pinned_data(config, saved), saved)
     if saved:
         config = run_folder.reconciled(config, saved, notes.append)
     warnings = [*inputs.lora_warnings(config), *inputs.length_warnings(config)]
     folder = _without_weights(model_name.of(config))
-    homes, adapter = _stages(config, checkpoint)
+    stages = _stages(config, checkpoint)
+    homes = [each.home for each in stages if tokenizer.Tokenizer(each.home).vocabulary_files()]
+    adapter = (stages[0].adapter_config or {}) if config.continue_from else {}
     settings = jsonfile.read(folder / CONFIG)
+    config = four_bits.for_base(config, settings)
+    four_bits.check_installed(config)
+    four_bits.check_lora(config, adapter)
+    task = tokens.task_for(config, [*(each.home for each in stages), folder], settings)
     rules, words = tokens.rules_for(
-        config, saved, [*homes, folder], settings, adapter, job.trust_remote_code
+        config, saved, [*homes, folder], task, settings, adapter, job.trust_remote_code
     )
     if homes:  # whose merge has a row for each of their tokens
         rules = replace(rules, vocabulary=None)
     train, lengths, shown = _survey(rules, Selection(config))
+    tokens.check_images_reach_parts(config, bool(train.counts["images"]))
     passes = [train]
     if config.evaluates:
         passes.append(_survey(rules, Selection(config, is_eval=True))[0])
@@ -141,16 +156,12 @@ def _without_weights(name: str) -> Path:
     return folder
 
 
-def _stages(config: TrainConfig, resumed: Checkpoint | None) -> tuple[list[Path], Json]:
-    """Return the folders with a tokenizer, latest first, and the config of a continued adapter."""
+def _stages(config: TrainConfig, resumed: Checkpoint | None) -> list[Checkpoint]:
+    """Return what may bring its own tokenizer or settings for images, latest first."""
+    if resumed:
+        return [resumed]
     specs = [*config.after, *filter(None, [config.continue_from])]
-    stages = (
-        [resumed]
-        if resumed
-        else [locate.checkpoint(spec, "train", prefer_adapter=True) for spec in reversed(specs)]
-    )
-    homes = [each.home for each in stages if tokenizer.Tokenizer(each.home).vocabulary_files()]
-    return homes, (stages[0].adapter_config or {}) if config.continue_from else {}
+    return [locate.checkpoint(spec, "train", prefer_adapter=True) for spec in reversed(specs)]
 
 
 def _survey(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -81,14 +81,14 @@ class Loop:
 
     def _step(self, learning_rate: float) -> None:
         config, progress, started = self.config, self.progress, time.perf_counter()
-        seed = config.seed if config.shuffle else None
-        numbers = [
-            order.sample_at(position, self.data.size, seed) for position in progress.next_positions
-        ]
+        numbers = self._next_samples(progress)
+        after = replace(progress, samples=progress.samples + len(numbers))
+        following = self._next_samples(after) if self.data.images else []
         # Every target token of the step weighs the same, whichever rank or pass it falls to.
         tokens, targets = self.data.measure(numbers)
         splits = self.micro_batches.splits
-        (loss,) = self.ranks.sum(self.micro_batches.train(self.data, numbers, 1 / targets))
+        own_loss = self.micro_batches.train(self.data, numbers, 1 / targets, following)
+        (loss,) = self.ranks.sum(own_loss)
         self.saver.release_state()
         norm = self.strategy.update(learning_rate) if math.isfinite(loss) else math.nan
         # Under fp16 the gradient overflows now and then by design, and that update is skipped.
@@ -106,6 +106,10 @@ class Loop:
             "tokens_per_second": tokens / (time.perf_counter() - started),
             **self._memory_metrics(self.micro_batches.splits - splits),
         }
+
+    def _next_samples(self, progress: Progress) -> list[int]:
+        seed = self.config.seed if self.config.shuffle else None
+        return [order.sample_at(each, self.data.size, seed) for each in progress.next_positions]
 
     def _memory_metrics(self, splits: int) -> dict[str, float]:
         device, peaks = self.ranks.device, [0] * self.ranks.size

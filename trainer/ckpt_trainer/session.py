@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,9 +19,10 @@ from ckpt.formats.tensor import LazyTensor
 from ckpt.model import libraries
 from ckpt.store import atomic, disk, locate, runs, watch
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.manifest import Training
+from ckpt.store.manifest import Quantization, Training
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.data.processor import Processor
 from ckpt_trainer.distributed import ranks
 from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.failures import BatchTooLarge
@@ -32,11 +34,12 @@ from ckpt_trainer.saving import exporter
 from ckpt_trainer.saving.exporter import WeightExporter
 from ckpt_trainer.saving.metrics import MetricsLog, trackers
 from ckpt_trainer.saving.saver import Saver
-from ckpt_trainer.setup import model, origin, run_folder, vocabulary
+from ckpt_trainer.setup import four_bits, model, origin, run_folder, vocabulary
 from ckpt_trainer.setup.inputs import Inputs, length_warnings, prepare
 from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.step import heap, machine, rng, schedule
 from ckpt_trainer.step.micro_batches import MicroBatchRunner
+from ckpt_trainer.step.prefetch import Prefetcher
 from ckpt_trainer.step.schedule import Progress
 from ckpt_trainer.strategies import tensors, zero
 from ckpt_trainer.strategies.replicated import Replicated
@@ -112,21 +115,25 @@ def _set_up(
     source = group.run_on_all_ranks(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
     with libraries.quiet(), watch.watching(watch.Watch()) as loaded:
         watch.add(source)  # transformers reads its files one after another, by name
-        strategy = _strategy(job, inputs, source, group)
+        strategy, rounding = _strategy(job, inputs, source, group)
+        processor = group.run_on_all_ranks(lambda: _processor(inputs, source))
         group.run_on_all_ranks(loaded.raise_if_changed)
         if taken := job.takeover:
             group.run_on_all_ranks(
                 lambda: foreign_state.adopt_config(strategy.model, taken.checkpoint)
             )
         files = group.run_on_all_ranks(
-            lambda: WeightExporter(strategy, config, source, inputs.origin, inputs.vocabulary)
+            lambda: WeightExporter(
+                strategy, config, source, inputs.origin, inputs.vocabulary, processor
+            )
         )
         if not strategy.loss.is_chunked:
             note("The model's head is more than a matrix product, so its logits are held whole.")
     rng.seed(config.seed, group.rank, progress.step)
     if group.device.type == "cpu":
         stack.enter_context(heap.retained())
-    micro_batches = MicroBatchRunner(config, group, strategy, inputs.pad_id, note)
+    images = stack.enter_context(contextlib.closing(Prefetcher(processor))) if processor else None
+    micro_batches = MicroBatchRunner(config, group, strategy, inputs.pad_id, note, images)
     try:
         micro_batches.try_longest(inputs.data)
     except BatchTooLarge:
@@ -162,7 +169,10 @@ def _set_up(
         f"{wording.count(progress.step_samples, 'sample')}."
     )
 
-    saver = Saver(claim.scratch, config, strategy, files, inputs.origin, group)
+    for text in model.describe_training(strategy.model, config):
+        note(text)
+
+    saver = Saver(claim.scratch, config, strategy, files, inputs.origin, rounding, group)
     loop = Loop(
         config=config,
         ranks=group,
@@ -183,14 +193,24 @@ def _set_up(
     return loop
 
 
-def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
+def _processor(inputs: Inputs, source: Path) -> Processor | None:
+    if not inputs.has_images:
+        return None
+    return Processor(inputs.origin.processor_homes(source), inputs.config.processor_kwargs)
+
+
+def _strategy(
+    job: Job, inputs: Inputs, source: Path, group: Ranks
+) -> tuple[Strategy, Quantization | None]:
+    """Load the model for training. Also returns how loading rounded it to 4 bits, if it did."""
     config = inputs.config
     continued = Path(config.output_dir, filenames.PARENTS, origin.CONTINUED)
-
+    pinned = replace(config, continue_from=config.continue_from and str(continued))
     exact: dict[str, LazyTensor] = {}
 
-    def build() -> Any:
-        loaded = model.load(source, config, group, inputs.deepspeed, job.trust_remote_code)
+    def build() -> tuple[Any, Quantization | None]:
+        loaded = model.load(source, pinned, group, inputs.deepspeed, job.trust_remote_code)
+        rounding = four_bits.record(loaded, Checkpoint.at(source)) if config.load_in_4bit else None
         if config.stage:
             exact.update(model.exact_weights(loaded, config, source))
         vocabulary.grow(loaded, inputs.vocabulary)
@@ -200,15 +220,16 @@ def _strategy(job: Job, inputs: Inputs, source: Path, group: Ranks) -> Strategy:
             trainable = model.make_trainable(loaded, with_rows, continued)
             if config.continue_from:
                 model.load_continued(trainable, config, continued)
-        return trainable
+        return trainable, rounding
 
+    if config.stage:
+        zero.start(group)
+    built, rounding = group.run_on_all_ranks(build)
     if not config.stage:
-        return Replicated(group.run_on_all_ranks(build), config, group)
-    zero.start(group)
-    built = group.run_on_all_ranks(build)
+        return Replicated(built, config, group), rounding
     shapes = {name: tensors.whole_shape(each) for name, each in built.named_parameters()}
     ungrown = {name: each for name, each in exact.items() if shapes.get(name) == each.shape}
-    return zero.Zero(built, config, group, inputs.deepspeed, ungrown)
+    return zero.Zero(built, config, group, inputs.deepspeed, ungrown), rounding
 
 
 def _begin(

@@ -27,7 +27,7 @@ from ckpt_trainer.config import data_files, other_keys
 from ckpt_trainer.config.settings import TrainConfig
 
 _FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
-_TEXT_KEYS = ("model_name_or_path", "output_dir", "chat_template", "eos_token")
+_TEXT_KEYS = ("model_name_or_path", "output_dir", "chat_template", "eos_token", "image_folder")
 _LORA_NUMBERS = ("r", "lora_alpha", "lora_dropout")
 _LORA_LISTS = ("target_modules", "modules_to_save", "exclude_modules", "target_parameters")
 _NAMES = re.compile(r"\w+|[\w.]+(\s*,\s*[\w.]+)+")  # and not a regular expression
@@ -121,7 +121,7 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
         values["lora"] = {}
     elif values.get("lora") is False:
         values["lora"] = None
-    for key in ("report_to", "new_special_tokens"):
+    for key in ("report_to", "new_special_tokens", "train_parts"):
         if isinstance(text := values.get(key), str) and "," in text.strip(","):
             values[key] = [each.strip() for each in text.split(",")]
     if values.get("max_steps") == -1:  # which is how transformers leaves it unset
@@ -135,9 +135,9 @@ def build(settings: Mapping[str, Any], source: str) -> TrainConfig:
         except ValueError as error:
             message = f"In {source}, {key} is {value!r}, and must be {error}."
             raise CkptError("config-invalid", message, "Correct it.") from None
-    for key in ("lora", "model_kwargs", "lr_scheduler_kwargs", "deepspeed", "chat_template_kwargs"):
-        if isinstance(values.get(key), dict):
-            _check_storable(key, values[key], source)
+    for key, value in values.items():
+        if isinstance(value, dict):
+            _check_storable(key, value, source)
     try:
         modelconfig.check_sizes({"model_kwargs": values.get("model_kwargs")}, source)
     except CkptError as error:
@@ -193,6 +193,7 @@ def anchored(config: TrainConfig, beside: Path | None = None) -> TrainConfig:
         eval_file=held_out,
         after=tuple(map(anchor, config.after)),
         continue_from=config.continue_from and anchor(config.continue_from),
+        image_folder=config.image_folder and anchor(config.image_folder),
         chat_template=template,
         output_dir=str(paths.typed(config.output_dir)),
     )

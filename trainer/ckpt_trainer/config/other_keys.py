@@ -32,6 +32,13 @@ _RENAMED = {
     "chat_template_kwargs.enable_thinking": "enable_thinking",
     "bf16: true": "torch_dtype dtype pure_bf16",
     "model_kwargs.rope_scaling": "rope_scaling",
+    "load_in_4bit: true": "quantization_bit quantization_method quant_bits quant_method",
+    "train_parts": """
+        freeze_vision_tower freeze_multi_modal_projector freeze_language_model freeze_vit
+        freeze_aligner freeze_llm
+        """,
+    "image_folder": "media_dir image_dir",
+    "processor_kwargs": "image_max_pixels image_min_pixels max_pixels min_pixels",
     "lora.r": "lora_rank lora_r",
     "lora.lora_alpha": "lora_alpha",
     "lora.lora_dropout": "lora_dropout",
@@ -57,9 +64,10 @@ _WITHOUT_A_KEY = {
     "Remove it: ckpt train does supervised fine-tuning only.": "stage rlhf_type",
     "Remove it: the optimizer is AdamW.": "optim",
     "Remove it: samples are not packed.": "packing neat_packing padding_free",
-    "Remove it: the base cannot be quantized.": (
-        "quantization_bit quantization_method quant_bits quant_method load_in_4bit load_in_8bit"
-    ),
+    "Remove it: the base is plain, or in NF4 with `load_in_4bit: true`.": """
+        load_in_8bit bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype
+        double_quantization quantization_type
+        """,
     "Remove it: a run is never overwritten.": "overwrite_output_dir",
     "Remove it: it is not needed here.": """
         do_train do_eval overwrite_cache preprocessing_num_workers dataloader_num_workers plot_loss

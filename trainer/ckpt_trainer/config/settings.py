@@ -8,7 +8,8 @@ from typing import Any, Literal
 from ckpt.errors import CkptError
 from ckpt.model import modelconfig
 
-Column = Literal["messages", "prompt", "input", "response", "system", "text"]
+Column = Literal["messages", "prompt", "input", "response", "system", "text", "images"]
+Part = Literal["language_model", "projector", "tower"]
 TrainOn = Literal["answers", "last_turn", "all"]
 Interval = Literal["steps", "epoch"]
 Tracker = Literal["none", "tensorboard", "wandb"]
@@ -43,7 +44,9 @@ class TrainConfig:
     """The settings of a training run. Only the first three are required."""
 
     model_name_or_path: str = field(
-        metadata={"doc": "A causal language model: a folder or a Hub id."}
+        metadata={
+            "doc": "A causal language model, which may also take images: a folder or a Hub id."
+        }
     )
     train_file: tuple[str, ...] = field(
         metadata={"doc": "Files, folders, patterns or datasets on the Hub: one, or a list."}
@@ -57,6 +60,14 @@ class TrainConfig:
     )
     after: tuple[str, ...] = _setting((), "Earlier stages, which are merged into the model first.")
     continue_from: str | None = _setting(None, "An adapter to train further, in place of `lora`.")
+    load_in_4bit: bool = _setting(
+        False, "QLoRA: train the LoRA on a base that bitsandbytes rounds to NF4 as it loads."
+    )
+    train_parts: tuple[Part, ...] = _setting(
+        ("language_model",),
+        "What trains of a model that takes images, by `lora` or whole: any of `language_model`, "
+        "`projector` and `tower`.",
+    )
     model_kwargs: dict[str, Any] = _setting(
         {},
         "Passed to `from_pretrained`. `revision` picks the model's on the Hub, and `use_kernels` "
@@ -73,6 +84,12 @@ class TrainConfig:
     max_samples: int | None = _setting(None, "Read only the first so many rows of `train_file`.", 1)
     columns: dict[Column, str] = _setting(
         {}, "The names of columns that are not recognised by themselves."
+    )
+    image_folder: str | None = _setting(
+        None, "Where the paths of images start. By default, at the folder of their data file."
+    )
+    processor_kwargs: dict[str, Any] = _setting(
+        {}, "Settings of the model's image processor, such as `max_pixels`. Checkpoints keep them."
     )
     chat_template: str | None = _setting(
         None, "A Jinja template, or its file, in place of the model's."
@@ -182,6 +199,10 @@ class TrainConfig:
             return "offload needs a zero_stage"
         if self.offload == "all" and self.stage in (1, 2):
             return "offload: all needs zero_stage: 3"
+        if self.load_in_4bit and not self.is_lora:
+            return "load_in_4bit needs a `lora`, since weights in 4 bits cannot be trained"
+        if self.load_in_4bit and self.stage == 3:
+            return "load_in_4bit needs a zero_stage of 2 or lower, since ZeRO-3 cannot shard 4 bits"
         if self.seed >= 2**31:
             return "seed must be below 2**31"
         if not self.train_file:
@@ -206,6 +227,8 @@ class TrainConfig:
             return "model_kwargs.use_kernels must be true or false"
         if self.model_kwargs.keys() & {"token", "use_auth_token"}:  # every checkpoint has a copy
             return "model_kwargs must hold no token: run `hf auth login`"
+        if "load_in_4bit" in self.model_kwargs:
+            return "load_in_4bit belongs at the top, and not under model_kwargs"
         if chosen := sorted(self.model_kwargs.keys() & _LOADER_KWARGS):
             return f"model_kwargs cannot choose the dtype, the device or quantization ({chosen[0]})"
         return None

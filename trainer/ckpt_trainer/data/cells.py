@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 Row = dict[str, Any]
+
+_MEDIUM = re.compile("image|video|audio")
 
 
 class BadSample(Exception):
@@ -17,6 +20,10 @@ def as_text(value: Any, column: str) -> str:
         isinstance(p, dict) and p.get("type") == "text" for p in value
     ):
         value = "".join(as_text(part.get("text"), column) for part in value)
+    for part in value if isinstance(value, list) else ():
+        if isinstance(part, dict) and (medium := _MEDIUM.search(str(part.get("type")))):
+            taken = "only text, and images in the prompts of a model that has a vision tower"
+            raise BadSample(f"{column} has {medium[0]} content, and ckpt train takes {taken}")
     if isinstance(value, str):
         try:
             value.encode()

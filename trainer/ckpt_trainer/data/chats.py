@@ -51,7 +51,9 @@ class ChatRenderer:
         return bool(self._header) and self._header in text
 
     def render(self, conversation: Conversation, notice: Notice) -> list[Sample]:
-        if formatted := self._as_formatted(conversation, notice):
+        if not self._template.has_images and (
+            formatted := self._as_formatted(conversation, notice)
+        ):
             return [formatted]
         samples: list[Sample] = []
         text, closed, previous = "", Closed("", ""), -1
@@ -80,6 +82,7 @@ class ChatRenderer:
         wholes = template.render([messages[: n + 1] for n in numbers], tools, False)
         for number, prompt, whole in zip(numbers, prompts, wholes, strict=True):
             turn = turns[number]
+            template.check_images(turns[:number], prompt)
             text = self._completions.of(turns[: number + 1], tools, prompt, whole, notice)
             yield number, prompt, self._closed(text, turn, notice)
 

@@ -18,9 +18,21 @@ _USUAL_NAMES = {
 _EXTRAS = ("tools", "chat_template_kwargs", "label", "kto_tag")
 
 
+def with_images(
+    parts: dict[str, str], present: Collection[str], given: Mapping[Any, str]
+) -> dict[str, str]:
+    """Add the column of images, for a model that takes them."""
+    names = [given["images"].strip().lower()] if "images" in given else ["images", "image"]
+    found = [name for name in names if name in present]
+    if len(found) > 1:
+        fix = "Say which: `columns: {images: images}`."
+        raise BadSample("images and image could each hold the images", fix)
+    return parts | {"images": found[0]} if found else parts
+
+
 def recognise(present: Collection[str], given: Mapping[Any, str]) -> dict[str, str]:
     """Map each part of a sample, such as "prompt", to its column. `given` is the user's choice."""
-    parts = {str(part): name.strip().lower() for part, name in given.items()}
+    parts = {str(part): name.strip().lower() for part, name in given.items() if part != "images"}
     listed = f"Its columns are {wording.some(present, 12)}."
     for part, name in parts.items():
         if name not in present and part not in ("input", "system"):

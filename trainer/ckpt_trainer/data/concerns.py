@@ -68,6 +68,9 @@ class Concern(enum.Enum):
         "weigh the same"
     )
     COLUMN_IGNORED = "The column {} is not read, so what it says has no part in training"
+    IMAGE_UNPLACED = (
+        "No <image> in the text says where the images belong, so they go before the first question"
+    )
     CUT = "Samples are cut at {} tokens, and lose targets. Raise max_length, or set too_long: drop"
     TOO_LONG = "Samples of more than {} tokens are left out. Raise max_length to keep them"
 

@@ -14,6 +14,7 @@ from ckpt_trainer.data import endings, samples
 from ckpt_trainer.data.cells import BadSample, Row
 from ckpt_trainer.data.chats import ChatRenderer
 from ckpt_trainer.data.concerns import Concern, Notice
+from ckpt_trainer.data.messages import IMAGE
 from ckpt_trainer.data.pieces import Piece, PieceTokenizer, Sample, Tokens
 from ckpt_trainer.data.samples import Conversation
 from ckpt_trainer.data.template import ChatTemplate, inline_thought
@@ -55,16 +56,19 @@ class Encoder:
         self._renderer = functools.lru_cache(64)(self._new_renderer)
         self.stop_tokens: set[str] = set()  # those with which the samples so far end
 
-    def render(self, row: Row, parts: Mapping[str, str], notice: Notice) -> list[Sample]:
+    def render(
+        self, row: Row, parts: Mapping[str, str], notice: Notice, image_token: str = ""
+    ) -> list[Sample]:
+        """With an `image_token`, that is written for each `<image>` in a prompt."""
         said = samples.interpret(row, parts, notice)
         if said is None:
             return []
         if isinstance(said, str):
-            return self._plain_text(said, notice)
+            return self._plain_text(said.replace(IMAGE, image_token or IMAGE), notice)
         if not self._tokenizer.chat_template:
-            return self._without_template(said, notice)
+            return self._without_template(said, notice, image_token or IMAGE)
         own = json.dumps(said.template_kwargs, default=str) if said.template_kwargs else "{}"
-        renderer = self._renderer(own)
+        renderer = self._renderer(own, image_token)
         try:
             rendered = renderer.render(said, notice)
         except BadSample as error:
@@ -79,9 +83,9 @@ class Encoder:
     def encode(self, batch: Sequence[Sample]) -> list[Tokens]:
         return self._pieces.encode(batch)
 
-    def _new_renderer(self, own_kwargs: str) -> ChatRenderer:
+    def _new_renderer(self, own_kwargs: str, image_token: str) -> ChatRenderer:
         kwargs = self._config.chat_template_kwargs | json.loads(own_kwargs)
-        template = ChatTemplate(self._tokenizer, kwargs, self._day)
+        template = ChatTemplate(self._tokenizer, kwargs, self._day, image_token)
         return ChatRenderer(template, self._specials, self._stops, self._end, self._config.train_on)
 
     def _plain_text(self, text: str, notice: Notice) -> list[Sample]:
@@ -91,12 +95,14 @@ class Encoder:
         if (
             self._tokenizer.chat_template
             and self._config.train_on != "all"
-            and self._renderer("{}").is_formatted(text)
+            and self._renderer("{}", "").is_formatted(text)
         ):
             notice(Concern.TEXT_FORMATTED)
         return [Sample([Piece(self._ended(text), True)], False)]
 
-    def _without_template(self, conversation: Conversation, notice: Notice) -> list[Sample]:
+    def _without_template(
+        self, conversation: Conversation, notice: Notice, image: str
+    ) -> list[Sample]:
         turns = conversation.turns
         roles = [turn.role for turn in turns]
         if roles not in (["user", "assistant"], ["system", "user", "assistant"]) or turns[-1].calls:
@@ -112,7 +118,7 @@ class Encoder:
             return []
         if answer.reasoning and not answer.thought:
             notice(Concern.REASONING_INLINED)
-        prompt = "".join(f"{turn.content}\n" for turn in earlier)
+        prompt = "".join(f"{turn.content}\n" for turn in earlier).replace(IMAGE, image)
         text = self._ended(inline_thought(answer) + answer.content)
         pieces = [Piece(prompt, self._config.train_on == "all")]
         return [Sample([*pieces, Piece(text, answer.is_trained, prompt[-8:])], False)]

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ckpt_trainer.data.cells import BadSample, Row, as_list, as_text
-from ckpt_trainer.data.concerns import Notice
 from ckpt_trainer.data.pieces import TARGET, Tokens
 from ckpt_trainer.data.template import dated, shared_length
 
@@ -55,7 +54,7 @@ class FirstEncoder:
         last = tokenizer("a").input_ids[-1:] if self._end else []
         self._adds_end = last == [tokenizer.eos_token_id]
 
-    def render(self, row: Row, parts: Mapping[str, str], _notice: Notice) -> list[Rendered]:
+    def render(self, row: Row, parts: Mapping[str, str], *_later: object) -> list[Rendered]:
         return [self._render(_interpret(row, parts))]
 
     def _render(self, sample: Conversation | str) -> Rendered:

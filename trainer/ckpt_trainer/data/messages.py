@@ -11,6 +11,7 @@ from ckpt_trainer.data.cells import BadSample, as_json, as_list, as_text, as_wei
 from ckpt_trainer.data.concerns import Concern, Notice
 
 THINK, END_THINK = "<think>", "</think>"
+IMAGE = "<image>"  # where a prompt has one
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _CALL = "tool_call"
@@ -50,15 +51,32 @@ def answer(text: str) -> Turn:
     return Turn("assistant", text[found.end() :], reasoning, found[0])
 
 
+def role_of(message: Any) -> str | None:
+    fields = _fields(message)
+    return _ROLES.get(str(fields.get("role") or fields.get("from")).strip().lower())
+
+
+def is_answer(message: dict[Any, Any]) -> bool:
+    return role_of(message) in ("assistant", _CALL)
+
+
+def content_key(message: Any) -> Any:
+    """Find the key under which a message has its content. None if it is no message."""
+    keys = [k for k in message if message[k] is not None] if isinstance(message, dict) else []
+    return next((k for name in ("content", "value") for k in keys if str(k).lower() == name), None)
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    pairs = message.items() if isinstance(message, dict) else ()
+    return {str(key).lower(): value for key, value in pairs if value is not None}
+
+
 def read(value: Any, column: str, notice: Notice) -> list[Turn]:
     turns: list[Turn] = []
     unanswered: list[str] = []  # in formats where only the order ties a result to its call
     for number, given in enumerate(as_list(value, column), 1):
-        fields = {}
-        if isinstance(given, dict):
-            fields = {str(k).lower(): v for k, v in given.items() if v is not None}
+        fields, role = _fields(given), role_of(given)
         speaker = fields.pop("role", None) or fields.pop("from", None)
-        role = _ROLES.get(str(speaker).strip().lower())
         if role is None:
             raise BadSample(
                 f"message {number} has the role {speaker!r}, not system, user, assistant or tool"

@@ -177,7 +177,9 @@ def _parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+        # In small pieces, and not by whole row groups: a row may hold images.
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=_CHUNK_CHARACTERS, pre_buffer=False)
+        batches = file.iter_batches(batch_size=128)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:
         message = f"{path} cannot be read as Parquet: {error}"

@@ -36,6 +36,15 @@ class Selection:
         """The files among the names. The others are on the Hub."""
         return [Path(name) for name in self.names if not data_files.hub_dataset(name)]
 
+    @functools.cached_property
+    def image_folders(self) -> tuple[Path, ...]:
+        """For each name, where the paths of its images start."""
+        given = self.config.image_folder
+        return tuple(
+            Path(given or ("." if data_files.hub_dataset(name) else Path(name).parent))
+            for name in self.names
+        )
+
     @property
     def short_names(self) -> list[str]:
         return [name if data_files.hub_dataset(name) else Path(name).name for name in self.names]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import struct
@@ -22,6 +23,7 @@ from ckpt.store import atomic, manifest, ownership
 from ckpt.store.atomic import Staging
 from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.data import rows
+from ckpt_trainer.data.image_store import ImageWriter, StoredImages
 from ckpt_trainer.data.pieces import Tokens
 from ckpt_trainer.data.selection import Selection
 from ckpt_trainer.data.tokenizing import Tokenizing, TokenRules
@@ -41,6 +43,7 @@ class Dataset:
     longest: int  # the number of that sample
     targets: int
     stop_ids: tuple[int, ...] = ()  # the tokens with which its answers end
+    images: StoredImages | None = None  # if any sample has one
 
     def tokens(self, number: int) -> Tokens:
         start, length, *_ = self._record(number)
@@ -70,13 +73,15 @@ class Preparation:
     def prepare(self, selection: Selection, folder: Path, expected: str | None = None) -> Dataset:
         """Tokenize, unless that has been done. `expected` is the identity that a resume needs."""
         summary = self._stored(selection, folder)
-        if summary is None:
+        images = summary and StoredImages.at(folder, selection.image_folders, summary.get("images"))
+        changed_image = images.first_changed() if images else None
+        if summary is None or changed_image:
             selection.check_present()
             if os.path.lexists(folder) and not ownership.is_as_written(folder):
                 self.note(ownership.set_aside(folder, folder.name))
             with atomic.staged(folder, force=True) as staging:
                 summary = self._write(selection, staging)
-                _check_identity(selection, summary, expected)
+                _check_identity(selection, summary, expected, changed_image)
                 staging.commit(manifest.Manifest("data"))
         _check_identity(selection, summary, expected)
         for line in summary["report"]:
@@ -91,6 +96,7 @@ class Preparation:
             summary["longest"]["sample"],
             summary["targets"],
             tuple(summary.get("stop_ids", ())),
+            StoredImages.at(folder, selection.image_folders, summary.get("images")),
         )
 
     def _stored(self, selection: Selection, folder: Path) -> Json | None:
@@ -127,6 +133,7 @@ class Preparation:
             "encoding": rules.encoding.identity(""),
             "train_on": config.train_on,
             "chat_template_kwargs": config.chat_template_kwargs,
+            **rules.task.settings,
         }
 
     def _inputs(self, selection: Selection) -> Json:
@@ -141,15 +148,21 @@ class Preparation:
         tokenizing, digest = Tokenizing(self.rules, selection), new_hash()
         longest, start = {"sample": 0, "tokens": 0}, 0
         samples = enumerate(tokenizing.samples())
-        with staging.create("tokens.bin") as token_file, staging.create("index.bin") as index_file:
+        with contextlib.ExitStack() as stack:
+            token_file = stack.enter_context(staging.create("tokens.bin"))
+            index_file = stack.enter_context(staging.create("index.bin"))
+            images = ImageWriter(staging, stack)
             while batch := list(itertools.islice(samples, _SAMPLES_A_WRITE)):
                 kept, records = [], []
-                for number, (tokens, targets, file, line) in batch:
+                for number, sample in batch:
+                    tokens, targets, file, line, *_ = sample
                     records.append(_RECORD.pack(start, len(tokens), targets, file, line))
                     if len(tokens) > longest["tokens"]:
                         longest = {"sample": number, "tokens": len(tokens)}
                     kept.append(tokens.astype("<u4").tobytes())
                     digest.update(len(tokens).to_bytes(4, "little") + kept[-1])
+                    digest.update("".join(each.hash for each in sample.images).encode())
+                    images.add(number, sample)
                     start += len(tokens)
                 token_file.write(b"".join(kept))
                 index_file.write(b"".join(records))
@@ -165,18 +178,26 @@ class Preparation:
             "report": tokenizing.report,
             "warnings": tokenizing.warnings,
             "stop_ids": tokenizing.stop_ids,
+            "images": images.summary,
         }
         staging.put("summary.json", jsonfile.encode(summary))
         return summary
 
 
-def _check_identity(selection: Selection, summary: Json, expected: str | None) -> None:
+def _check_identity(
+    selection: Selection, summary: Json, expected: str | None, image: str | None = None
+) -> None:
     if expected not in (None, summary["identity"]):
+        data = "the data, an image" if summary.get("images") else "the data"
+        cause = (
+            f"the image {image}"
+            if image
+            else f"{data}, the tokenizer or a setting such as max_length"
+        )
         raise CkptError(
             "data-changed",
             f"{wording.some(selection.names)} no longer gives the samples that the run was "
-            "trained on: the data, the tokenizer or a setting such as max_length has changed. "
-            "Samples would be repeated or skipped.",
+            f"trained on: {cause} has changed. Samples would be repeated or skipped.",
             "Restore it, or start a new run with continue_from.\nTo go on regardless, add "
             "--allow data-changed",
         )

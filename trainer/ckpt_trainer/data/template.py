@@ -13,8 +13,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ckpt import wording
 from ckpt_trainer.data.cells import BadSample
-from ckpt_trainer.data.messages import END_THINK, THINK, Turn
+from ckpt_trainer.data.messages import END_THINK, IMAGE, THINK, Turn
 
 Message = dict[str, Any]
 Tools = list[Any] | None
@@ -50,13 +51,23 @@ def returning() -> Turn:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, kwargs: dict[str, Any], day: datetime.date) -> None:
+    def __init__(
+        self, tokenizer: Any, kwargs: dict[str, Any], day: datetime.date, image_token: str = ""
+    ) -> None:
+        """With an `image_token`, `<image>` in a prompt is an image. Without, it is text."""
         self._tokenizer, self._kwargs, self._day = tokenizer, kwargs, day
+        self._image_token, self._image_mark = image_token, re.compile(IMAGE)
+        self._has_image_parts = True
         self._has_parts = self._has_text_arguments = False
         self.has_reasoning_field = True
         if QUESTION not in self.probe([asking()]):  # templates for images take only a list
             self._has_parts = True
             self._has_parts = QUESTION in self.probe([asking()])
+        if image_token:
+            shown = self.probe([Turn("user", IMAGE + QUESTION)])
+            self._has_image_parts = image_token in shown
+            if f"\n{QUESTION}" in shown:  # LLaVA's data has that line break too
+                self._image_mark = re.compile(f"{IMAGE}\n?")
         call = self.probe([asking(), calling()])
         if ANSWER not in call or repr({"key": ANSWER}) in call:
             self._has_text_arguments = True
@@ -66,6 +77,10 @@ class ChatTemplate:
         before, _, self.opening = self.probe([asking()], prompting=True).partition(QUESTION)
         start = tokenizer.bos_token or ""
         self.start_token: str = start if before.startswith(start) else ""
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self._image_token)
 
     @functools.cached_property
     def way_to_reason(self) -> str:
@@ -85,7 +100,7 @@ class ChatTemplate:
             message["reasoning_content"] = message["thinking"] = turn.reasoning
         elif not self.has_reasoning_field:
             content = inline_thought(turn) + content
-        message["content"] = [{"type": "text", "text": content}] if self._has_parts else content
+        message["content"] = self._content(content, may_have_images=turn.role != "assistant")
         if turn.calls:
             message["tool_calls"] = [self._call(call) for call in turn.calls]
         return message
@@ -110,6 +125,18 @@ class ChatTemplate:
             ) from error
         return texts
 
+    def check_images(self, turns: Sequence[Turn], prompt: str) -> None:
+        """Refuse a prompt that has not one token for each image in these turns."""
+        if not self._image_token:
+            return
+        given = sum(turn.content.count(IMAGE) for turn in turns if turn.role != "assistant")
+        if (written := prompt.count(self._image_token)) != given:
+            raise BadSample(
+                f"its prompt has {self._image_token} {wording.count(written, 'time')} for "
+                f"{wording.count(given, 'image')}",
+                f"Put the images into the user's turns, and write each as {IMAGE}.",
+            )
+
     def text(self, turns: Sequence[Turn], tools: Tools, prompting: bool = False) -> str:
         return self.render([list(map(self.message, turns))], tools, prompting)[0]
 
@@ -119,6 +146,19 @@ class ChatTemplate:
             return self.render([list(map(self.message, turns))], None, prompting, **more)[0]
         except BadSample:
             return ""
+
+    def _content(self, text: str, may_have_images: bool) -> str | list[dict[str, str]]:
+        if may_have_images and self._image_token and IMAGE in text:
+            if self._has_image_parts:
+                parts = []
+                for number, between in enumerate(self._image_mark.split(text)):
+                    if number:
+                        parts.append({"type": "image"})
+                    if between:
+                        parts.append({"type": "text", "text": between})
+                return parts
+            text = text.replace(IMAGE, self._image_token)
+        return [{"type": "text", "text": text}] if self._has_parts else text
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]

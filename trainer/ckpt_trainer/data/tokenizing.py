@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,10 @@ from ckpt_trainer.data.cells import BadSample, without_nulls
 from ckpt_trainer.data.concerns import Concern, Concerns
 from ckpt_trainer.data.encoding import Encoder, Encoding
 from ckpt_trainer.data.first_encoding import FirstEncoder
+from ckpt_trainer.data.pictures import Picture
 from ckpt_trainer.data.pieces import TARGET, Tokens
 from ckpt_trainer.data.selection import Selection
+from ckpt_trainer.data.tasks import Encoded, Rendered, Task
 
 _BATCH = 256
 _MOST_READINGS = 20
@@ -36,6 +38,7 @@ class TokenRules:
     vocabulary: int | None  # the rows of the model's embedding
     stops: Collection[str]  # the tokens at which its generation ends
     encoding: Encoding
+    task: Task = field(default_factory=Task)
 
 
 class Tokenized(NamedTuple):
@@ -43,6 +46,8 @@ class Tokenized(NamedTuple):
     targets: int
     file: int
     line: int
+    images: tuple[Picture, ...] = ()
+    image_tokens: int = 0
 
 
 class Tokenizing:
@@ -63,9 +68,10 @@ class Tokenizing:
     def samples(self) -> Iterator[Tokenized]:
         rendered, counts = self._render(), self.counts
         while batch := list(itertools.islice(rendered, _BATCH)):
-            encoded = self._encoder.encode([sample for _, _, sample in batch])
-            for (file, line, _), whole in zip(batch, encoded, strict=True):
-                if sample := self._kept(whole, file, line):
+            encoded = self._rules.task.encode([each for _, each in batch], self._encoder.encode)
+            for (file, each), whole in zip(batch, encoded, strict=True):
+                if sample := self._kept(whole, file, each.line):
+                    counts.update(images=len(sample.images), image_tokens=sample.image_tokens)
                     counts["samples"] += 1
                     counts["tokens"] += len(sample.tokens)
                     counts["targets"] += sample.targets
@@ -100,7 +106,11 @@ class Tokenizing:
                 "each, an answer has the prompt that it would have at inference."
             )
         remain = f"{counts['samples']:,} remain, with {counts['targets']:,} targets"
-        return [*lines, f"{title}: {self._tally}. {remain} in {counts['tokens']:,} tokens."]
+        remain += f" in {counts['tokens']:,} tokens"
+        if counts["images"]:
+            images = wording.count(counts["images"], "image")
+            remain += f", of which {counts['image_tokens']:,} stand for {images}"
+        return [*lines, f"{title}: {self._tally}. {remain}."]
 
     @property
     def _tally(self) -> str:
@@ -112,15 +122,16 @@ class Tokenizing:
             "(dropped)"
         )
 
-    def _kept(self, whole: Tokens, file: int, line: int) -> Tokenized | None:
-        rules, tokens = self._rules, whole[: self._rules.max_length]
+    def _kept(self, encoded: Encoded, file: int, line: int) -> Tokenized | None:
+        rules, kept = self._rules, self._rules.task.cut(encoded, self._rules.max_length)
+        whole, tokens = encoded.tokens, kept.tokens
         if len(whole) > len(tokens):
             self.counts["long"] += 1
             if rules.config.too_long == "drop":
-                self._notice(file, line, Concern.TOO_LONG, f"{len(tokens):,}")
+                self._notice(file, line, Concern.TOO_LONG, f"{rules.max_length:,}")
                 return None
             if whole[len(tokens) :].max() >= TARGET:
-                self._notice(file, line, Concern.CUT, f"{len(tokens):,}")
+                self._notice(file, line, Concern.CUT, f"{rules.max_length:,}")
         if not (targets := int(np.count_nonzero(tokens >= TARGET))):
             self.counts["idle"] += 1
             return None
@@ -131,23 +142,24 @@ class Tokenizing:
                 f"its token {highest} has no row in the model's embedding",
                 "Use a model and a tokenizer that belong together.",
             )
-        return Tokenized(tokens, targets, file, line)
+        return Tokenized(tokens, targets, file, line, kept.images, sum(map(len, kept.spans)))
 
     def _notice(self, file: int, line: int, concern: Concern, detail: str = "") -> None:
         self._concerns.add(rows.place(self._selection.names[file], line), concern, detail)
 
-    def _render(self) -> Iterator[tuple[int, int, Any]]:
-        names, counts = self._selection.names, self.counts
+    def _render(self) -> Iterator[tuple[int, Rendered]]:
+        names, counts, task = self._selection.names, self.counts, self._rules.task
         has_false_nulls = [rows.is_columnar(name) and not self._is_first for name in names]
         readings: dict[tuple[object, ...], dict[str, str]] = {}
         for file, line, row in self._selection.rows():
             try:
                 if (key := (file, *row)) not in readings:
-                    readings[key] = columns.recognise(tuple(row), self._rules.config.columns)
+                    readings[key] = self._recognise(tuple(row))
                     self._describe(file, tuple(row), readings[key])
                 cells = without_nulls(row) if has_false_nulls[file] else row
                 notice = functools.partial(self._notice, file, line)
-                made = self._encoder.render(cells, readings[key], notice)
+                cells, origins = task.split(cells, readings[key], notice)
+                made = self._encoder.render(cells, readings[key], notice, task.placeholder(origins))
             except BadSample as error:
                 raise rows.bad_row(names[file], line, *error.args) from None
             counts["rows"] += 1
@@ -156,7 +168,15 @@ class Tokenizing:
             if len(made) > 1:
                 counts.update(split=1, parts=len(made))
             for sample in made:
-                yield file, line, sample
+                folder = self._selection.image_folders[file]
+                yield file, Rendered(sample, origins, folder, names[file], line)
+
+    def _recognise(self, present: Sequence[str]) -> dict[str, str]:
+        given = self._rules.config.columns
+        parts = columns.recognise(present, given)
+        return (
+            columns.with_images(parts, present, given) if self._rules.task.takes_images else parts
+        )
 
     def _describe(self, file: int, names: Sequence[str], parts: dict[str, str]) -> None:
         used = (name if name == part else f"{name} as the {part}" for part, name in parts.items())

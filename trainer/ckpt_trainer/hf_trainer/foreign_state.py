@@ -7,7 +7,7 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -65,9 +65,7 @@ def adopt_config(model: Any, source: Checkpoint) -> None:
         return
     ours = model.config.to_dict()
     theirs = type(model.config).from_dict(copy.deepcopy(source.config)).to_dict()
-    differing = {k: v for k, v in theirs.items() if ours.get(k) != v and not _INERT.fullmatch(k)}
-    for key in [key for key in differing if key.endswith("_token_id")]:
-        setattr(model.config, key, differing.pop(key))  # Trainer takes them from its tokenizer
+    differing = dict(_differences(model.config, ours, theirs))
     if differing:
         overrides = (f"model_kwargs.{k}={json.dumps(v, default=str)}" for k, v in differing.items())
         raise CkptError(
@@ -75,6 +73,19 @@ def adopt_config(model: Any, source: Checkpoint) -> None:
             f"{source.name} was trained with another {wording.some(differing)} than the model has.",
             f"Give the model that it was trained from, or add: {shlex.join(overrides)}",
         )
+
+
+def _differences(config: Any, ours: Json, theirs: Json) -> Iterator[tuple[str, Any]]:
+    """Yield the settings that differ, also in the sections of a multimodal model."""
+    for key, value in theirs.items():
+        if ours.get(key) == value or _INERT.fullmatch(key):
+            continue
+        if key.endswith("_token_id"):
+            setattr(config, key, value)  # Trainer takes them from its tokenizer
+        elif hasattr(section := getattr(config, key, None), "to_dict") and isinstance(value, dict):
+            yield from ((f"{key}.{k}", v) for k, v in _differences(section, ours[key], value))
+        else:
+            yield key, value
 
 
 def _weights(strategy: Strategy, source: Checkpoint) -> dict[str, LazyTensor]:
@@ -132,6 +143,12 @@ def _from_optimizer_file(strategy: Strategy, source: Checkpoint) -> tuple[Adam, 
             raise _unproven(source, f"its optimizer is not plain Adam (it keeps {held})")
         groups = [group for group in groups if group["params"]]  # ms-swift leaves those out
         named, proof = _parameter_names(groups, strategy, source)
+        idle = [
+            name
+            for group, names in zip(groups, named, strict=True)
+            for index, name in zip(group["params"], names, strict=True)
+            if index not in states
+        ]
         placed = [
             (name, states[index], group)
             for group, names in zip(groups, named, strict=True)
@@ -146,6 +163,11 @@ def _from_optimizer_file(strategy: Strategy, source: Checkpoint) -> tuple[Adam, 
     moments = {k: {name: file.tensor(name, state[k]) for name, state, _ in placed} for k in MOMENTS}
     if not all(t.dtype.is_plain_float for each in moments.values() for t in each.values()):
         raise _unproven(source, "its moments are quantized")
+    # torch has no state for what never had a gradient, such as the last layer of LLaVA's tower.
+    for name in strategy.shapes.keys() & set(idle):
+        zeros = tensors.lazy(torch.zeros(strategy.shapes[name]))
+        for kind in MOMENTS:
+            moments[kind][name] = zeros
     settings = {name: {k: group[k] for k in _SETTINGS if k in group} for name, _, group in placed}
     return Adam(steps.pop(), moments, settings), proof
 
@@ -166,7 +188,7 @@ def _parameter_names(
             source,
             f"its optimizer has groups of {sizes} parameters, and Trainer's own would have "
             f"{[len(names) for names in expected]} with one learning rate. LoRA+, frozen layers "
-            "or an optimizer of your own do that",
+            "or an optimizer of your own do that. So does a frozen part that is in train_parts",
         )
     return expected, "its groups and shapes are those that Trainer makes for this model"
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, paths
+from ckpt.formats import filenames, jsonfile, paths
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.paths import PathLike
 from ckpt.formats.torch import torchfile
@@ -18,6 +18,7 @@ from ckpt.model import modelconfig
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.runs import Run
+from ckpt_trainer.config import model_parts
 from ckpt_trainer.config.settings import Schedule
 from ckpt_trainer.job import Takeover
 
@@ -34,6 +35,11 @@ _ALTERNATIVES = (
     {"lr_scheduler_type", "lr_scheduler_kwargs"},
 )
 _OTHER_SENSES = ("vision_config", "visual", "audio_config", "mm_vision_tower", "use_backbone_lora")
+_SWIFT_PARTS = {
+    "freeze_llm": model_parts.LANGUAGE_MODEL,
+    "freeze_aligner": model_parts.PROJECTOR,
+    "freeze_vit": model_parts.TOWER,
+}
 _OTHER_HEADS = ("Classification", "MaskedLM", "QuestionAnswering")
 
 
@@ -46,7 +52,7 @@ def plan(spec: PathLike | None, given: Json, ranks: int) -> tuple[Takeover, Json
         fix = "To start a new run from its weights, use continue_from or model_name_or_path."
         raise CkptError("wrong-kind", message, fix)
     refuse_untrainable(source, source.config)
-    theirs = _arguments(source.home)
+    theirs = _arguments(source.home) | _swift_arguments(source)
     if history.max_steps:
         theirs["max_steps"] = history.max_steps
     if theirs.get("lr_scheduler_type", "linear") not in get_args(Schedule):
@@ -72,7 +78,7 @@ def refuse_untrainable(source: Checkpoint, model_config: Json | None) -> None:
         trainer = trainers.identify(source) or trainers.TRANSFORMERS
         raise CkptError(
             "wrong-kind",
-            f"ckpt train fine-tunes causal language models on text, and cannot take over "
+            f"ckpt train fine-tunes causal language models on text and images, and cannot take over "
             f"{source.name}: {reason}.",
             f"Resume it in {trainer.name}: {trainer.resume_command(source.home)}",
         )
@@ -80,8 +86,8 @@ def refuse_untrainable(source: Checkpoint, model_config: Json | None) -> None:
 
 def _why_untrainable(source: Checkpoint, config: Json) -> str | None:
     adapter, architecture = source.adapter_config or {}, modelconfig.architecture(config) or ""
-    if any(key in config for key in _OTHER_SENSES):
-        return "its model also takes images or sound"
+    if any(key in config for key in _OTHER_SENSES) and not model_parts.takes_images(config):
+        return "its model takes sound, or takes images through code of its own"
     if config.get("pre_seq_len"):
         return "it trains a prefix"
     if adapter.get("peft_type", "LORA") != "LORA":
@@ -136,6 +142,17 @@ def _what_is_trained(source: Checkpoint, given: Mapping[str, Any]) -> Json:
             message = f"The config has lora.{key}={value!r}, and {source.name} has {theirs!r}."
             raise CkptError("config-invalid", message, "Leave `lora` out: the checkpoint has it.")
     return {"lora": None, "continue_from": str(paths.real(source.folder))}
+
+
+def _swift_arguments(source: Checkpoint) -> Json:
+    """Read from ms-swift's args.json which parts train, and whether the base is in 4 bits."""
+    saved, found = jsonfile.read_optional(source.home / "args.json") or {}, dict[str, Any]()
+    if source.kind == "adapter":
+        if (saved.get("quant_method"), saved.get("quant_bits")) == ("bnb", 4):
+            found["load_in_4bit"] = True
+    elif "freeze_vit" in saved and model_parts.takes_images(source.config or {}):
+        found["train_parts"] = [part for key, part in _SWIFT_PARTS.items() if not saved.get(key)]
+    return found
 
 
 def _arguments(home: Path) -> Json:

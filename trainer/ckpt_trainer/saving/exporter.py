@@ -15,18 +15,22 @@ from ckpt.engine.plan import DEFAULT_SHARD_BYTES, Plan
 from ckpt.engine.recipes import Recipe
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
+from ckpt.formats.jsonfile import Json
 from ckpt.formats.ranks.training_state import SavedState
 from ckpt.formats.source import Source
 from ckpt.formats.tensor import LazyTensor
 from ckpt.model import modelconfig, tokenizer
+from ckpt.model.settings import PROCESSOR
 from ckpt.planning.companions import generation
 from ckpt.planning.companions.collect import Companions
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Manifest
 from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.data.processor import IMAGE_SETTINGS, Processor
+from ckpt_trainer.setup.model import is_multimodal
 from ckpt_trainer.setup.origin import CONTINUED, Origin
 from ckpt_trainer.setup.vocabulary import Vocabulary
-from ckpt_trainer.strategies import tensors
+from ckpt_trainer.strategies import stored_weights, tensors
 from ckpt_trainer.strategies.strategy import Strategy, compute_dtype
 
 Files = Mapping[str, bytes | Source]
@@ -40,6 +44,7 @@ class WeightExporter:
         folder: Path,
         origin: Origin,
         vocabulary: Vocabulary,
+        processor: Processor | None,
     ) -> None:
         """`folder` is what the model was loaded from. It may be gone by the time of a save."""
         model, self._config = strategy.model, config
@@ -57,6 +62,8 @@ class WeightExporter:
             for name, tensor in live.items():
                 seen.setdefault(id(tensor), (name, tensor))
             state = dict(seen.values())
+            if is_multimodal(config, model.config.to_dict()):
+                state = _as_the_base_names_them(state, model, folder)
             companions = Companions(Checkpoint.at(folder), Guard(), {})
             if origin.tokenizer_home:
                 companions.take_tokenizer(Checkpoint.at(origin.tokenizer_home))
@@ -69,15 +76,20 @@ class WeightExporter:
             files[filenames.GENERATION_CONFIG] = stopping
         if config.chat_template:
             files[tokenizer.TEMPLATE] = config.chat_template.encode()
+            files.pop("chat_template.json", None)  # which a processor would prefer
+        if processor and processor.is_changed:
+            files |= _image_settings(files, processor.settings)
         self._files = {n: f if isinstance(f, bytes) else f.read_bytes() for n, f in files.items()}
 
         trained = {id(parameter): name for name, parameter in strategy.parameters.items()}
         self._trained = {key: trained[id(t)] for key, t in state.items() if id(t) in trained}
-        self._others = {
-            key: strategy.whole(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
-            for key, tensor in state.items()
-            if key not in self._trained
-        }
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._frozen: dict[str, torch.Tensor] = {}
+        for key, tensor in state.items():
+            if not isinstance(tensor, torch.nn.Parameter):
+                self._buffers[key] = tensor
+            elif key not in self._trained and (whole := strategy.whole(tensor)) is not None:
+                self._frozen[key] = whole if config.is_lora else whole.to(compute_dtype(config))
         self._shapes = strategy.shapes
         if unsaved := sorted(strategy.parameters.keys() - self._trained.values()):
             message = f"{unsaved[0]} would be trained, and PEFT would not save it."
@@ -85,7 +97,8 @@ class WeightExporter:
 
     def copy_others(self) -> dict[str, torch.Tensor]:
         """Copy the buffers, which a forward pass may change while a save is being written."""
-        return {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._others.items()}
+        copies = {key: each.detach().to("cpu", copy=True) for key, each in self._buffers.items()}
+        return self._frozen | copies
 
     def plan(self, state: SavedState, others: Mapping[str, torch.Tensor]) -> Plan:
         """Plan the weights from the ranks' written slices, so that no rank holds the whole."""
@@ -122,6 +135,27 @@ def other_parameters(checkpoint: Checkpoint, name: str) -> CkptError:
     )
 
 
+def _as_the_base_names_them(state: dict[str, Any], model: Any, folder: Path) -> dict[str, Any]:
+    """In memory, transformers 5 gives a multimodal model names that vLLM does not load."""
+    keys = stored_weights.keys(model, Checkpoint.at(folder))
+    if not state.keys() <= keys.keys():  # fused experts, for which those names must do
+        return state
+    return {keys[name]: tensor for name, tensor in state.items()}
+
+
+def _image_settings(files: Files, settings: bytes) -> dict[str, bytes]:
+    """Write them into each file from which transformers may read them."""
+    combined = _json(files[PROCESSOR]) if PROCESSOR in files else {}
+    if "image_processor" not in combined:
+        return {IMAGE_SETTINGS: settings}
+    combined["image_processor"] = json.loads(settings)
+    return {IMAGE_SETTINGS: settings, PROCESSOR: jsonfile.encode(combined)}
+
+
+def _json(file: bytes | Source) -> Json:
+    return dict(json.loads(file)) if isinstance(file, bytes) else jsonfile.read(file.path)
+
+
 def _tokenizer_files(folder: Path) -> dict[str, bytes | Source]:
     names = (*tokenizer.Tokenizer(folder).file_names(), filenames.GENERATION_CONFIG)
     return {name: Source.at(folder / name) for name in names if (folder / name).is_file()}
@@ -140,7 +174,7 @@ def _generation_config(files: Files, folder: Path, stop_ids: Sequence[int]) -> b
     saved = files.get(filenames.GENERATION_CONFIG)
     settings = derived = generation.derived_from(jsonfile.read(folder / filenames.CONFIG))
     if saved is not None:
-        settings = json.loads(saved) if isinstance(saved, bytes) else jsonfile.read(saved.path)
+        settings = _json(saved)
     known = tokenizer.stop_ids(settings, derived)
     if not (added := [n for n in stop_ids if n not in known]):
         return None

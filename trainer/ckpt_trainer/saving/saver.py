@@ -23,7 +23,7 @@ from ckpt.formats.ranks.training_state import KINDS, Parameter, SavedState, Slic
 from ckpt.formats.tensor import concatenated
 from ckpt.store import manifest, ownership, retention
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.manifest import Lineage, Manifest, Stage, Training
+from ckpt.store.manifest import Lineage, Manifest, Quantization, Stage, Training
 from ckpt.store.runs import Run
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
@@ -60,10 +60,12 @@ class Saver:
         strategy: Strategy,
         exporter: WeightExporter,
         origin: Origin,
+        rounding: Quantization | None,
         ranks: Ranks,
     ) -> None:
         self._run, self._scratch = Path(config.output_dir), scratch
         self._config, self._origin, self._ranks = config, origin, ranks
+        self._rounding = rounding
         self.notes: list[str] = []  # on what was moved or kept. Each appears once.
         self._strategy, self._exporter = strategy, exporter
         own = {name: strategy.saved(name) for name in strategy.shapes}
@@ -204,7 +206,9 @@ class Saver:
         name = str(paths.real(self._run) / f"checkpoint-{training.step}")
         # This raises if it is not the adapter that it should be, which is then not committed.
         identity = lora_adapter.identity(Checkpoint.at(folder)) or f"{training.run}-{training.step}"
-        stage = Stage(identity, name, training.step, continues, run=training.run)
+        stage = Stage(
+            identity, name, training.step, continues, run=training.run, quantization=self._rounding
+        )
         return Manifest("adapter", lineage.then(stage), versions=self._versions, training=training)
 
     def _retire(self, latest: Training, keep: int) -> None:

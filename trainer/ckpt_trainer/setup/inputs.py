@@ -21,7 +21,7 @@ from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.store import Dataset
 from ckpt_trainer.hf_trainer import saves, takeover
 from ckpt_trainer.job import Job, Note, Takeover
-from ckpt_trainer.setup import model, origin, run_folder, tokens
+from ckpt_trainer.setup import four_bits, model, older_runs, origin, run_folder, tokens
 from ckpt_trainer.setup.origin import Origin
 from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.setup.vocabulary import Vocabulary
@@ -38,13 +38,17 @@ class Inputs:
     deepspeed: Json  # its settings
     vocabulary: Vocabulary
 
+    @property
+    def has_images(self) -> bool:
+        return any(each and each.images for each in (self.data, self.eval_data))
+
 
 def prepare(
     job: Job, claim: Claim, checkpoint: Checkpoint | None, ranks: int, note: Note, warn: Note
 ) -> Inputs:
     config, folder, guard = job.config, Path(job.config.output_dir), Guard(job.allow)
     saved = checkpoint.training if checkpoint else None
-    config = tokens.with_pinned_data(config, saved)
+    config = older_runs.as_started(tokens.with_pinned_data(config, saved), saved)
     if checkpoint and saved:
         config = run_folder.reconciled(config, saved, note)
         if not job.weights_only:
@@ -64,10 +68,13 @@ def prepare(
     else:
         start = origin.prepare(config, claim, saved.start if saved else None, guard, note)
         _check_same_stages(start, checkpoint)
+        config = replace(config, load_in_4bit=start.is_in_4_bits)
+        _check_same_rounding(config, saved, start, warn)
     home = job.takeover.checkpoint.home if job.takeover else None
     home = folder / filenames.PARENTS / origin.CONTINUED if config.continue_from else home
     if checkpoint and start.has_stages:  # whatever merging its stages would choose today
         home = checkpoint.home
+    start = replace(start, processor_home=home)
     if home and (theirs := Tokenizer(home)).exists and theirs.vocabulary_files():
         start = replace(start, tokenizer_home=home)
     for each in list(guard.warnings):
@@ -80,15 +87,13 @@ def prepare(
     if job.takeover:
         takeover.refuse_untrainable(job.takeover.checkpoint, settings)
     deepspeed = deepspeed_config.resolve(config, ranks, settings) if config.stage else {}
-    homes = [*filter(None, [start.tokenizer_home]), source.folder]
     continued = folder / filenames.PARENTS / origin.CONTINUED / filenames.ADAPTER_CONFIG
+    adapter = jsonfile.read_optional(continued) or {}
+    four_bits.check_lora(config, adapter)
+    homes = [*filter(None, [start.tokenizer_home]), source.folder]
+    task = tokens.task_for(config, start.processor_homes(source.folder), settings)
     rules, vocabulary = tokens.rules_for(
-        config,
-        saved,
-        homes,
-        settings,
-        jsonfile.read_optional(continued) or {},
-        job.trust_remote_code,
+        config, saved, homes, task, settings, adapter, job.trust_remote_code
     )
     expected = saved.data if saved and "data-changed" not in guard.allow else None
     samples = tokens.prepare(rules, vocabulary, expected, note, warn)
@@ -130,6 +135,21 @@ def _check_same_stages(start: Origin, checkpoint: Checkpoint | None) -> None:
             f"The run's copies of the earlier stages are not what {checkpoint.name} was trained on."
         )
         raise CkptError("stage-missing", message, f"Restore the run's {filenames.PARENTS} folder.")
+
+
+def _check_same_rounding(
+    config: TrainConfig, saved: Training | None, start: Origin, warn: Note
+) -> None:
+    if saved and saved.config.get("load_in_4bit", False) != config.load_in_4bit:
+        message = f"A resume cannot change load_in_4bit: {config.output_dir} was trained with another value."
+        raise CkptError(
+            "config-invalid", message, "Restore it, or start a new run with continue_from."
+        )
+    if start.continued and start.continued.quantization and not (saved or config.load_in_4bit):
+        warn(
+            f"{start.continued.name} was trained on a base in 4 bits, and goes on with the plain "
+            "one. To keep its base, add load_in_4bit=true."
+        )
 
 
 def length_warnings(config: TrainConfig) -> Iterator[str]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import re
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +18,17 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
+from ckpt.formats.bitsandbytes_import import import_bitsandbytes
 from ckpt.formats.dtypes import F32
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors, main_dtype
 from ckpt.model import modelconfig
 from ckpt.store.checkpoint import Checkpoint
-from ckpt_trainer.config import lora_options
+from ckpt_trainer.config import lora_options, model_parts
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.failures import blamed_on, blamed_on_keys
+from ckpt_trainer.setup import four_bits
 from ckpt_trainer.strategies import stored_weights, tensors, zero
 from ckpt_trainer.strategies.strategy import compute_dtype
 
@@ -35,6 +39,11 @@ _EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 def lora_config(config: TrainConfig) -> Any:
     assert config.lora is not None
     return lora_options.build(config.lora)
+
+
+def is_multimodal(config: TrainConfig, settings: Json) -> bool:
+    """Whether the run loads the model with its tower. See `older_runs.as_started` for the rest."""
+    return bool(config.train_parts) and model_parts.takes_images(settings)
 
 
 def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -> Any:
@@ -81,7 +90,8 @@ def load(
                 model = build_empty(described, config, trust_remote_code, options)
             absent = _fill_partitions(model, Checkpoint.at(folder), ranks)
         else:
-            model, info = _from_pretrained(folder, config, trust_remote_code)
+            rounding = _rounding(folder, config, trust_remote_code, ranks.device)
+            model, info = _from_pretrained(folder, config, trust_remote_code, **rounding)
             absent = sorted(info["missing_keys"])
     if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
         message = (
@@ -94,7 +104,9 @@ def load(
             f"{config.model_name_or_path} lacks {wording.some(absent)}, which would be random."
         )
         raise CkptError("tensor-missing", message, "Start from a whole causal language model.")
-    if config.stage < 3:
+    if config.load_in_4bit:  # which went straight to the device
+        four_bits.make_ready(model, config)
+    elif config.stage < 3:
         model.to(ranks.device)
     if config.model_kwargs.get("use_kernels"):
         # Only now, since the device and the training mode decide which kernels fit.
@@ -103,13 +115,45 @@ def load(
     return model
 
 
+def _rounding(
+    folder: Path, config: TrainConfig, trust_remote_code: bool, device: torch.device
+) -> Json:
+    """Return the arguments with which `from_pretrained` loads the model in 4 bits, if it should."""
+    if not config.load_in_4bit:
+        return {}
+    import_bitsandbytes()
+    placed: Json = {"device_map": {"": device}}
+    if four_bits.is_stored_so(jsonfile.read(folder / filenames.CONFIG)):
+        return placed
+    described, options = read_config(folder, config, trust_remote_code)
+    with torch.device("meta"):
+        empty = build_empty(described, config, trust_remote_code, options)
+    rounded = layers_to_round(empty, config)
+    return placed | {"quantization_config": four_bits.loading_config(empty, rounded, config)}
+
+
+def layers_to_round(model: Any, config: TrainConfig) -> dict[str, Any]:
+    """Pick those of a model without a LoRA. `continue_from` must name the adapter's folder."""
+    options = config.lora or {}
+    if config.continue_from:
+        options = jsonfile.read(Path(config.continue_from, filenames.ADAPTER_CONFIG))
+    whole = options.get("modules_to_save") or []
+    return four_bits.rounded_layers(model, whole, is_multimodal(config, model.config.to_dict()))
+
+
+def _auto_class(config: TrainConfig, settings: Json) -> Any:
+    if is_multimodal(config, settings):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _from_pretrained(
     folder: Path, config: TrainConfig, trust_remote_code: bool, **more: Any
 ) -> Any:
     kwargs = {key: value for key, value in config.model_kwargs.items() if key != "use_kernels"}
     if hasattr(transformers.PreTrainedModel, "use_kernels"):  # not in older versions
         kwargs["use_kernels"] = False
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return _auto_class(config, jsonfile.read(folder / filenames.CONFIG)).from_pretrained(
         folder,
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
@@ -135,7 +179,7 @@ def build_empty(described: Any, config: TrainConfig, trust_remote_code: bool, op
     """Build the model with uninitialised weights, since random ones take minutes."""
     module = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
     with importlib.import_module(f"transformers.{module}").no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = _auto_class(config, described.to_dict()).from_config(
             described, trust_remote_code=trust_remote_code, **_options(config), **options
         )
     model.tie_weights()
@@ -177,11 +221,16 @@ def exact_weights(model: Any, config: TrainConfig, folder: Path) -> Tensors:
 
 def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
     """Add gradient checkpointing and the LoRA. `load_continued` fills a continued adapter."""
+    has_parts = is_multimodal(config, model.config.to_dict())
     if config.gradient_checkpointing:
         with blamed_on(
             "config-invalid", "gradient_checkpointing is not possible", "Switch it off."
         ):
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        if has_parts and hasattr(model, "_require_grads_hook"):
+            model.disable_input_require_grads()  # or the backward pass goes through a frozen tower
+    if config.is_lora:
+        import_bitsandbytes()
     if config.continue_from:
         with _blamed_on_base(config):
             saved = peft.PeftConfig.from_pretrained(str(continued))
@@ -189,11 +238,44 @@ def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
             lora_options.check_patterns(saved, model, config.continue_from)
             model = peft.get_peft_model(model, saved)
     elif config.lora is not None:
-        model = _wrap(model, lora_config(config))
+        model = _wrap(model, lora_config(config), config.train_parts if has_parts else None)
+    elif has_parts:
+        _freeze_other_parts(model, config)
+    if has_parts and not config.continue_from:
+        _check_parts_train(model, config)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         message = "The model has no trainable parameter."
         raise CkptError("nothing-to-train", message, "Check the options under `lora`.")
     return model.train()
+
+
+def describe_training(model: Any, config: TrainConfig) -> Iterator[str]:
+    if is_multimodal(config, model.config.to_dict()):
+        every = dict.fromkeys(model_parts.of(name) for name, _ in model.named_parameters())
+        trained = model_parts.trained(model)
+        states = (f"{part} {'trains' if part in trained else 'is frozen'}" for part in every)
+        yield f"Of the model's parts, {', '.join(states)}."
+    if config.load_in_4bit:
+        yield f"The base has {wording.count(len(four_bits.layers_in(model)), 'layer')} in 4 bits."
+
+
+def _freeze_other_parts(model: Any, config: TrainConfig) -> None:
+    dtype = compute_dtype(config)
+    for name, parameter in model.named_parameters():
+        if model_parts.of(name) in config.train_parts:
+            continue
+        parameter.requires_grad_(False)
+        if not config.stage:  # to the values that a checkpoint holds, and a resume loads
+            rounded = parameter.data.to(dtype)
+            # A CPU cannot take fp32 activations through a norm with 16-bit weights.
+            parameter.data = rounded if parameter.dim() > 1 else rounded.to(parameter.dtype)
+
+
+def _check_parts_train(model: Any, config: TrainConfig) -> None:
+    if idle := [part for part in config.train_parts if part not in model_parts.trained(model)]:
+        message = f"train_parts has {idle[0]}, and nothing in that part of the model would train."
+        fix = "Name its layers in lora.target_modules, or leave it out of train_parts."
+        raise CkptError("nothing-to-train", message, fix)
 
 
 def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
@@ -208,27 +290,44 @@ def _blamed_on_base(config: TrainConfig) -> AbstractContextManager[None]:
     return blamed_on("base-mismatch", what, "Give its own base.")
 
 
-def _wrap(model: Any, lora: Any) -> Any:
+def _wrap(model: Any, lora: Any, parts: Collection[str] | None) -> Any:
+    """`parts` are those that get the LoRA, of a model that has several."""
     lora_options.check_patterns(lora, model, "`lora` in the config")
     names = [name for name, _ in model.named_modules()]
+    adapted = {name for name in names if parts is None or model_parts.of(name) in parts}
+    if parts is not None:
+        _exclude(lora, model_parts.outside(model, parts))
     layers = sorted(
         {
             name.rpartition(".")[2]
             for name, m in model.named_modules()
-            if isinstance(getattr(m, "weight", None), torch.Tensor)
+            if name in adapted and isinstance(getattr(m, "weight", None), torch.Tensor)
             if len(tensors.whole_shape(m.weight)) > 1
         }
     )
     fix = f"The model's layers are named {', '.join(layers)}."
-    asked = list(lora.modules_to_save or ())
-    if not isinstance(lora.target_modules, str):
-        asked += lora.target_modules or ()
+    if parts is not None:
+        fix = f"The layers of its {' and '.join(parts)} are named {', '.join(layers)}. For another part, add that to train_parts."
+    saved_whole = list(lora.modules_to_save or ())
+    targets = [] if isinstance(lora.target_modules, str) else list(lora.target_modules or ())
     with blamed_on("nothing-to-train", "PEFT cannot apply the LoRA", fix):
         wrapped = peft.get_peft_model(model, lora)
     # PEFT is content if any one name matches, so a typo would silently train less.
     if fused := getattr(wrapped.peft_config["default"], "target_parameters", None):
-        names += [*fused, *_EXPERT_MATRICES]
-    if stray := sorted(n for n in asked if not any(f".{name}".endswith(f".{n}") for name in names)):
+        adapted |= {*fused, *_EXPERT_MATRICES}
+    if stray := sorted({*_unmatched(saved_whole, names), *_unmatched(targets, adapted)}):
         message = f"No module of the model matches {', '.join(stray)} under `lora`."
         raise CkptError("nothing-to-train", message, fix)
     return wrapped
+
+
+def _unmatched(endings: list[str], names: Collection[str]) -> list[str]:
+    return [end for end in endings if not any(f".{name}".endswith(f".{end}") for name in names)]
+
+
+def _exclude(lora: Any, modules: list[str]) -> None:
+    """Keep the LoRA off these modules and all inside them, besides what it excludes already."""
+    own = lora.exclude_modules or []
+    patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(n)}" for n in sorted(own)]
+    patterns += [rf"{re.escape(name)}(\..*)?" for name in modules]
+    lora.exclude_modules = "|".join(patterns) or None

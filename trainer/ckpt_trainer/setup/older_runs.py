@@ -17,6 +17,7 @@ from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames
 from ckpt.store import atomic
+from ckpt.store.manifest import Training
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data import rows
 from ckpt_trainer.data.encoding import Encoding
@@ -26,20 +27,38 @@ from ckpt_trainer.data.store import Dataset, Preparation
 from ckpt_trainer.data.tokenizing import Tokenizing, TokenRules
 from ckpt_trainer.job import Note
 
-_NEWER_SETTINGS = ("train_on", "chat_template_kwargs", "new_special_tokens", "eos_token")
+_NEWER_SETTINGS = (
+    "train_on",
+    "chat_template_kwargs",
+    "new_special_tokens",
+    "eos_token",
+    "processor_kwargs",
+    "load_in_4bit",
+    "train_parts",
+)
 _COMPARED = "compared.txt"
 _MOST_DAYS = 5
 Place = tuple[int, int]  # a file's number, and a line
 
 
-def check_settings(config: TrainConfig) -> None:
-    """Refuse the settings that the first encoding would ignore."""
+def as_started(config: TrainConfig, saved: Training | None) -> TrainConfig:
+    """Return the config under which a run goes on as it started, and refuse what it would ignore.
+
+    A run with the first encoding loaded any model as a plain causal one, without telling parts
+    apart. An empty `train_parts` stands for that.
+    """
+    if saved is None or Encoding.of(saved.data).version > 1:
+        if not config.train_parts:
+            fix = "Name any of language_model, projector and tower."
+            raise CkptError("config-invalid", "In the config, train_parts is empty.", fix)
+        return config
     defaults = {each.name: each.default for each in dataclasses.fields(config)}
     for key in _NEWER_SETTINGS:
         if (value := getattr(config, key)) and value != defaults[key]:
             message = f"{config.output_dir} started with an older ckpt, which had no {key}."
             fix = "Leave that out, or start a new run with continue_from."
             raise CkptError("config-invalid", message, fix)
+    return replace(config, train_parts=())
 
 
 def prepare(preparation: Preparation, folder: Path, expected: str | None) -> Dataset:

@@ -23,7 +23,7 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Note
-from ckpt_trainer.setup import model_name
+from ckpt_trainer.setup import four_bits, model_name
 from ckpt_trainer.setup.run_folder import Claim
 
 CONTINUED = "continued"
@@ -38,6 +38,11 @@ class Origin:
     continued: Stage | None = None
     tokenizer_home: Path | None = None  # where the weights that go on training bring their own
     has_stages: bool = False  # then `model` is their merge, in the run's scratch folder
+    processor_home: Path | None = None  # like `tokenizer_home`, for the settings of images
+    is_in_4_bits: bool = False  # as the config asks, or as the base is stored
+
+    def processor_homes(self, model_folder: Path) -> list[Path]:
+        return [*filter(None, [self.processor_home]), model_folder]
 
 
 def prepare(
@@ -49,6 +54,8 @@ def prepare(
         name = f"{recorded.name}@{recorded.revision}"
     opened = _open(locate.checkpoint(name, "train"), guard)
     base = opened.checkpoint
+    config = four_bits.for_base(config, base.config or {})
+    four_bits.check_installed(config)
     start = Root(base.lasting_name, base.revision, fingerprint.take(opened.tensors))
     if recorded and fingerprint.compare(recorded.fingerprint, start.fingerprint) == "different":
         message = f"{base.name} does not hold the weights that the run was trained on."
@@ -83,7 +90,9 @@ def prepare(
         with integrity.during_reads([base]) as damage:
             guard.raise_if_blocking(damage())
     lineage = opened.lineage.then(*(each.stage for each in pinned))
-    return Origin(start, lineage, model, continued, has_stages=bool(pinned))
+    return Origin(
+        start, lineage, model, continued, has_stages=bool(pinned), is_in_4_bits=config.load_in_4bit
+    )
 
 
 def _open(base: Checkpoint, guard: Guard) -> BaseModel:
@@ -102,14 +111,17 @@ def _open(base: Checkpoint, guard: Guard) -> BaseModel:
             f"Merge it first, and train on the result: {wording.command('merge', base.name)}",
         )
     opened = base_model.open_base_model(base, ReadOptions(guard))
-    if opened.is_dequantized:
-        message = f"{base.name} is quantized, and ckpt train takes only plain weights."
+    if opened.is_dequantized and not four_bits.is_stored_so(base.config or {}):
+        message = (
+            f"{base.name} is quantized, and ckpt train takes only plain weights or bitsandbytes' "
+            "4 bits."
+        )
         fix = f"Name the unquantized model, or make one: {wording.command('recover', base.name)}"
         raise CkptError("quantized-base", message, fix)
     if (base.folder / filenames.ADAPTER_CONFIG).exists():
         message = f"{base.name} also holds adapter files, which transformers would load on top."
         raise CkptError("adapter-beside-model", message, "Move them to a folder of their own.")
-    if opened.tensors.keys() != base.tensors.keys():
+    if not opened.tensors.keys() <= base.tensors.keys():
         message = f"The names in {base.name} hold wrappers, so transformers would not load them."
         raise CkptError("key-wrapper", message, wording.command("recover", base.name))
     return opened

@@ -23,7 +23,7 @@ from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Job, Note
 
 # A resume that changed these would no longer be the same run.
-_FIXED = ("lora", "seed", "shuffle", "new_special_tokens")
+_FIXED = ("lora", "seed", "shuffle", "new_special_tokens", "train_parts")
 _SETUP = (filenames.PARENTS, filenames.TOKENIZED)
 
 
@@ -121,7 +121,7 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
     folder, now = Path(config.output_dir), config_file.as_json(config)
     stages = [(len(each["after"]), bool(each["continue_from"])) for each in (now, saved.config)]
     # As it would be read today: an older run lacks the newer keys.
-    then = config_file.overridden({"new_special_tokens": [], **saved.config}, ())
+    then = config_file.overridden({"new_special_tokens": [], "train_parts": [], **saved.config}, ())
     fixed = [key for key in _FIXED if now[key] != then[key]]
     if stages[0] != stages[1]:
         fixed.append("after or continue_from")
@@ -147,6 +147,7 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
         model_name_or_path=found(config.model_name_or_path),
         train_file=tuple(map(found, config.train_file)),
         eval_file=tuple(map(found, config.eval_file)),
+        image_folder=config.image_folder and found(config.image_folder),
     )
 
 

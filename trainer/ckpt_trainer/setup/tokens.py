@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpt import wording
-from ckpt.formats import filenames
+from ckpt.errors import CkptError
+from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.model import libraries
 from ckpt.store.manifest import Training
+from ckpt_trainer.config import model_parts
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data import hub_datasets, preview
 from ckpt_trainer.data.encoding import Encoding
 from ckpt_trainer.data.selection import Selection
 from ckpt_trainer.data.store import Dataset, Preparation
+from ckpt_trainer.data.tasks import ImageTask, Task
 from ckpt_trainer.data.tokenizing import TokenRules
 from ckpt_trainer.job import Note
 from ckpt_trainer.setup import model, older_runs, vocabulary
@@ -43,20 +46,49 @@ def rules_for(
     config: TrainConfig,
     saved: Training | None,
     homes: Sequence[Path],
+    task: Task,
     settings: Json,
     adapter: Json,
     trust_remote_code: bool,
 ) -> tuple[TokenRules, Vocabulary]:
     """Load the tokenizer from the first of `homes`. The rest is as for `vocabulary.extend`."""
     encoding = Encoding.of(saved.data) if saved else Encoding.newest()
-    if encoding.version == 1:
-        older_runs.check_settings(config)
     with libraries.quiet():
         tokenizer = model.load_tokenizer(homes[0], config, trust_remote_code)
+        if task.takes_images and not config.chat_template:
+            tokenizer.chat_template = _processor_template(homes[0]) or tokenizer.chat_template
         tokens = vocabulary.extend(tokenizer, config, homes, settings, adapter)
     stops = tokenizer.convert_ids_to_tokens([*tokens.known_stop_ids, *tokens.stop_ids])
     longest = config.longest_sample(settings)
-    return TokenRules(config, tokenizer, longest, tokens.rows, stops, encoding), tokens
+    return TokenRules(config, tokenizer, longest, tokens.rows, stops, encoding, task), tokens
+
+
+def task_for(config: TrainConfig, homes: Sequence[Path], settings: Json) -> Task:
+    if model.is_multimodal(config, settings):
+        return ImageTask(homes, config.processor_kwargs, settings)
+    for_images = {
+        "image_folder": config.image_folder,
+        "processor_kwargs": config.processor_kwargs,
+        "train_parts": set(config.train_parts) - {model_parts.LANGUAGE_MODEL},
+        "columns.images": config.columns.get("images"),
+    }
+    if key := next((key for key, value in for_images.items() if value), None):
+        message = f"The config sets {key}, and {config.model_name_or_path} takes only text here."
+        fix = "Leave that out, or use a model whose images transformers' own classes take."
+        raise CkptError("config-invalid", message, fix)
+    return Task()
+
+
+def _processor_template(folder: Path) -> Any:
+    """At inference it is the processor that renders a prompt, and it may have its own template."""
+    return (jsonfile.read_optional(folder / "chat_template.json") or {}).get("chat_template")
+
+
+def check_images_reach_parts(config: TrainConfig, has_images: bool) -> None:
+    idle = [part for part in config.train_parts if part != model_parts.LANGUAGE_MODEL]
+    if idle and not has_images:
+        message = f"train_parts has {idle[0]}, and no training sample has an image."
+        raise CkptError("nothing-to-train", message, "Leave it out, or check the data's columns.")
 
 
 def prepare(
@@ -70,6 +102,7 @@ def prepare(
         older_runs.warn_once(rules, warn)
     else:
         train = preparation.prepare(Selection(config), folder / "train", expected)
+    check_images_reach_parts(config, train.images is not None)
     held_out = None
     if config.evaluates:
         held_out = preparation.prepare(Selection(config, is_eval=True), folder / "eval")

@@ -30,22 +30,24 @@ class Loss:
 
     def summed(self, batch: Batch) -> torch.Tensor:
         if self._head is None:
-            logits = self._logits(batch.input_ids).flatten(0, 1)[batch.positions].float()
+            logits = (
+                self._logits(batch.input_ids, **batch.others).flatten(0, 1)[batch.positions].float()
+            )
             return torch.nn.functional.cross_entropy(logits, batch.labels, reduction="sum")
         # The head itself gives the loss, so that ZeRO-3 has gathered its weight.
         own = vars(self._head).get("forward")
         vars(self._head)["forward"] = functools.partial(self._head_loss, self._head, batch)
         try:
-            return self._logits(batch.input_ids).sum()
+            return self._logits(batch.input_ids, **batch.others).sum()
         finally:
             del vars(self._head)["forward"]
             if own:
                 vars(self._head)["forward"] = own
 
-    def _logits(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def _logits(self, input_ids: torch.Tensor, **others: torch.Tensor) -> torch.Tensor:
         # Padding is on the right, where no causal model looks. A mask would only rule out the
         # attention kernels whose memory is linear.
-        logits: torch.Tensor = self._call(input_ids=input_ids, use_cache=False).logits
+        logits: torch.Tensor = self._call(input_ids=input_ids, use_cache=False, **others).logits
         return logits
 
     def _head_loss(self, head: torch.nn.Linear, batch: Batch, hidden: torch.Tensor) -> torch.Tensor:

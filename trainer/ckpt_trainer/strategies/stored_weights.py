@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,17 +20,12 @@ from ckpt_trainer.strategies import tensors
 
 def of(model: Any, saved: Checkpoint) -> dict[str, LazyTensor]:
     """Map each saved parameter and buffer to its tensor. Tied ones go by their first name."""
-    stored, config = saved.tensors, saved.config or {}
-    shapes = {key: tensor.shape for key, tensor in stored.items()}
-    is_builtin = type(model).__module__.startswith("transformers.")
-    layout = architecture.describe(type(model).__name__, config, shapes) if is_builtin else None
+    place_of = _places(model, saved)
     found: dict[str, LazyTensor] = {}
     first_names: dict[int, str] = {}
     for name, live in model.state_dict(keep_vars=True).items():
         first = first_names.setdefault(id(live), name)
-        bare = name.removeprefix(f"{model.base_model_prefix}.")
-        place = layout.stored_parameters.get(name) if layout else None
-        tensor = _at(place or StoredParameter(name if name in stored else bare), name, saved)
+        tensor = _at(place_of(name), name, saved)
         if tensor is None:
             continue
         if tensor.shape != tensors.whole_shape(live):
@@ -42,6 +38,27 @@ def of(model: Any, saved: Checkpoint) -> dict[str, LazyTensor]:
             message = f"The config ties {name} to {first}, and they differ in {saved.name}."
             raise CkptError("tie-conflict", message, "Set tie_word_embeddings to false.")
     return found
+
+
+def keys(model: Any, saved: Checkpoint) -> dict[str, str]:
+    """Map the names in memory to those in the files, for what is stored as one tensor as it is."""
+    place_of = _places(model, saved)
+    places = {name: place_of(name) for name in model.state_dict(keep_vars=True)}
+    return {n: p.key for n, p in places.items() if p.key in saved.tensors and not p.unsupported}
+
+
+def _places(model: Any, saved: Checkpoint) -> Callable[[str], StoredParameter]:
+    stored, config = saved.tensors, saved.config or {}
+    shapes = {key: tensor.shape for key, tensor in stored.items()}
+    is_builtin = type(model).__module__.startswith("transformers.")
+    layout = architecture.describe(type(model).__name__, config, shapes) if is_builtin else None
+
+    def place_of(name: str) -> StoredParameter:
+        bare = name.removeprefix(f"{model.base_model_prefix}.")
+        place = layout.stored_parameters.get(name) if layout else None
+        return place or StoredParameter(name if name in stored else bare)
+
+    return place_of
 
 
 def _at(place: StoredParameter, name: str, saved: Checkpoint) -> LazyTensor | None:

@@ -73,9 +73,10 @@ class Strategy(abc.ABC):
     def publish_masters(self) -> None:  # noqa: B027
         """After `load`, on all ranks together: make the model compute with the new weights."""
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of a frozen parameter on the CPU. All ranks ask together."""
-        return tensor.detach().to("cpu", copy=True)
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A frozen parameter on the CPU. All ranks ask together, and the first gets it."""
+        is_borrowed = hasattr(tensor, "ds_id")  # from ZeRO-3, which frees it again
+        return tensor.detach().to("cpu", copy=is_borrowed) if self._ranks.is_rank0 else None
 
     @cached_property
     def loss(self) -> Loss:

@@ -155,7 +155,7 @@ class Zero(Strategy):
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
         self._zero.checkpoint_event_epilogue()
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor | None:
         with gathered([tensor]):
             return super().whole(tensor)
 
