@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ from ckpt.model import heads, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import ParameterMap
 from ckpt.model.ties import Ties
+from ckpt.planning import qlora
+from ckpt.store.manifest import Quantization
 
 _START_TOLERANCE = 0.5
 
@@ -37,11 +40,19 @@ class Applied:
         return modelconfig.vocabulary_size(self.draft.config)
 
 
-def apply_stages(base: Draft, adapters: Iterable[Adapter], guard: Guard | None = None) -> Applied:
-    """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises."""
+def apply_stages(
+    base: Draft,
+    adapters: Iterable[Adapter],
+    guard: Guard | None = None,
+    roundings: Iterable[Quantization | None] = (),
+) -> Applied:
+    """Apply adapters in order to a copy of `base`. With `guard`, a blocking finding raises.
+
+    `roundings` says for each adapter how the model so far is rounded to 4 bits before it.
+    """
     applied = Applied(base.copy(), ParameterMap(base.shapes()))
-    for adapter in adapters:
-        _apply(applied, adapter)
+    for adapter, rounding in itertools.zip_longest(adapters, roundings):
+        _apply(applied, adapter, rounding)
         applied.findings += missing_layers(adapter, applied.parameters)
         applied.findings += _lost_head(applied.draft, adapter)
     if guard:
@@ -79,10 +90,12 @@ def _lost_head(draft: Draft, adapter: Adapter) -> Iterator[Finding]:
         )
 
 
-def _apply(applied: Applied, adapter: Adapter) -> None:
+def _apply(applied: Applied, adapter: Adapter, rounding: Quantization | None) -> None:
     """Use every tensor of the adapter, or raise."""
     draft = applied.draft
     draft.recipes = {key: recipe.as_stored() for key, recipe in draft.recipes.items()}
+    if rounding:
+        qlora.round_weights(draft, rounding, adapter.name)
     base_config = copy.deepcopy(draft.config)
     if adapter.config.replicated_layers:
         replication.replicate(draft, adapter)
