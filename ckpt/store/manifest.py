@@ -235,4 +235,5 @@ def _decode_stage(entry: Json) -> Stage:
 
 def _decode_quantization(entry: Json) -> Quantization:
     known = {each.name: entry[each.name] for each in fields(Quantization)}
-    return Quantization(**known | {key: tuple(known[key]) for key in ("matrices", "transposed")})
+    known.update(matrices=tuple(entry["matrices"]), transposed=tuple(entry["transposed"]))
+    return Quantization(**known)

@@ -1,3 +1,4 @@
+import functools
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ from ckpt_trainer.data.encoding import Encoding
 from ckpt_trainer.data.selection import Selection
 from ckpt_trainer.data.store import Preparation
 from ckpt_trainer.data.tokenizing import TokenRules
-from fixtures import tiny, training
+from fixtures import tiny, training, vision
 
 
 @pytest.fixture
@@ -36,6 +37,12 @@ def read(tmp_path):
         return ["".join(f"«{s.text}»" if s.is_target else s.text for s in each) for each in samples]
 
     return prepare
+
+
+@pytest.fixture(scope="session")
+def vision_base(tmp_path_factory):
+    """The folder of a family's tiny model, which no test may change."""
+    return functools.cache(lambda family: vision.save_base(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

@@ -78,9 +78,9 @@ def test_every_generator_comes_back():
 def seen(monkeypatch):
     numbers, real = [], MicroBatchRunner.train
 
-    def train(passes, data, of_step, weight):
+    def train(passes, data, of_step, weight, *following):
         numbers.extend(of_step if weight else ())  # the trial of the longest batch has none
-        return real(passes, data, of_step, weight)
+        return real(passes, data, of_step, weight, *following)
 
     monkeypatch.setattr(MicroBatchRunner, "train", train)
     return numbers

@@ -12,13 +12,14 @@ from typing import Literal
 import psutil
 import torch
 
-from ckpt.formats import hub, jsonfile
-from ckpt.formats.filenames import CONFIG, GENERATION_CONFIG
+from ckpt.formats import jsonfile
+from ckpt.formats.filenames import CONFIG
 from ckpt.model import libraries, tokenizer
 from ckpt.store import locate, runs
 from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data import preview, rows
+from ckpt_trainer.data.pictures import Size
 from ckpt_trainer.data.preview import Span
 from ckpt_trainer.data.selection import Selection
 from ckpt_trainer.data.tokenizing import Tokenized, Tokenizing, TokenRules
@@ -34,6 +35,7 @@ from ckpt_trainer.setup import (
     older_runs,
     run_folder,
     tokens,
+    trainable,
     vocabulary,
 )
 from ckpt_trainer.setup.vocabulary import Vocabulary
@@ -93,7 +95,7 @@ def run(job: Job, ranks: int) -> DryRun:
     if saved:
         config = run_folder.reconciled(config, saved, notes.append)
     warnings = [*inputs.lora_warnings(config), *inputs.length_warnings(config)]
-    folder = _without_weights(model_name.of(config))
+    folder = model_name.folder_without_weights(model_name.of(config))
     stages = _stages(config, checkpoint)
     homes = [each.home for each in stages if tokenizer.Tokenizer(each.home).vocabulary_files()]
     adapter = (stages[0].adapter_config or {}) if config.continue_from else {}
@@ -118,7 +120,7 @@ def run(job: Job, ranks: int) -> DryRun:
         warnings += filter(None, [older_runs.difference(rules)])
     progress = Progress.of(config, ranks, train.counts["samples"], saved)
     schedule.learning_rate(config, progress)  # which refuses a wrong option
-    config, trained = _trained(folder, config, words, job.trust_remote_code)
+    trained = _trained(folder, config, words, job.trust_remote_code)
     return DryRun(
         samples=train.counts["samples"],
         eval_samples=sum(each.counts["samples"] for each in passes[1:]),
@@ -130,7 +132,7 @@ def run(job: Job, ranks: int) -> DryRun:
         stop_tokens=tuple(rules.tokenizer.convert_ids_to_tokens(train.stop_ids)),
         trained_modules=tuple(trained),
         trained_parameters=trained.total(),
-        memory=_memory(config, ranks, lengths.longest, progress.total_steps),
+        memory=_memory(config, ranks, lengths.longest, progress.total_steps, train.heaviest_sizes),
         notes=(*notes, *(line for each in passes for line in each.report)),
         warnings=tuple(warnings),
     )
@@ -141,19 +143,6 @@ def _resumed(job: Job) -> Checkpoint | None:
     run_folder.check_usable(folder, job.resume)
     found = runs.Run.at(folder) if job.resume and folder.is_dir() else None
     return found.newest_whole.checkpoint if found and found.newest_whole else None
-
-
-def _without_weights(name: str) -> Path:
-    """Return the model's folder. From the Hub, only its settings and tokenizer are fetched."""
-    from huggingface_hub import snapshot_download
-
-    folder = locate.model_config_folder(name)
-    if not Path(name).exists() and (cached := hub.from_cache_path(str(folder))):
-        patterns = [*tokenizer.SETTINGS_FILES, *tokenizer.VOCABULARY_PATTERNS, GENERATION_CONFIG]
-        patterns += [*(f"{each}*" for each in tokenizer.TEMPLATE_FILES), "*.py"]
-        with blamed_on("hub-unavailable", f"The tokenizer of {name} cannot be fetched", "Retry."):
-            snapshot_download(cached.repo, revision=cached.revision, allow_patterns=patterns)
-    return folder
 
 
 def _stages(config: TrainConfig, resumed: Checkpoint | None) -> list[Checkpoint]:
@@ -194,12 +183,9 @@ def _quantiles(counts: Counter[int], shares: tuple[float, ...]) -> Iterator[int]
 
 def _trained(
     folder: Path, config: TrainConfig, words: Vocabulary, trust_remote_code: bool
-) -> tuple[TrainConfig, Counter[str]]:
-    """Count the parameters that would train by module, on a model that has no values.
-
-    Also returns the config with the LoRA that new tokens need, for the memory estimate.
-    """
-    given, config = config, estimating.with_adapter_found(config, Path(config.output_dir))
+) -> Counter[str]:
+    """Count the parameters that would train by module, on a model that has no values."""
+    config = estimating.with_adapter_found(config, Path(config.output_dir))
     config = replace(config, attn_implementation="eager")  # which needs no GPU and no package
     if config.lora is not None:  # the other ways to start need values
         config = replace(config, lora={**config.lora, "init_lora_weights": True})
@@ -210,15 +196,13 @@ def _trained(
             if words.rows:
                 described.get_text_config().vocab_size = words.rows
             built = model.build_empty(described, config, trust_remote_code, options)
-        # The first rows stand in for the new ones, which the estimate's model does not have.
-        words = replace(words, new_ids=tuple(range(len(words.new_ids))))
-        given, config = (vocabulary.with_trainable_rows(built, c, words) for c in (given, config))
-        built = model.make_trainable(built, config, Path(config.continue_from or ""))
+        config = vocabulary.with_trainable_rows(built, config, words)
+        built = trainable.make_trainable(built, config, Path(config.continue_from or ""))
     counts = Counter[str]()
     for name, parameter in built.named_parameters():
         if parameter.requires_grad:
             counts[_module_of(name)] += parameter.numel()
-    return given, counts
+    return counts
 
 
 def _module_of(parameter: str) -> str:
@@ -228,12 +212,14 @@ def _module_of(parameter: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in own)
 
 
-def _memory(config: TrainConfig, ranks: int, longest: int, steps: int) -> Memory:
+def _memory(
+    config: TrainConfig, ranks: int, longest: int, steps: int, sizes: tuple[Size, ...]
+) -> Memory:
     """Hold the estimate against this machine: its GPUs, or else its main memory."""
     config = replace(config, max_length=longest, max_steps=max(1, steps))
     is_cuda = torch.cuda.is_available() and not config.use_cpu
     capacity = psutil.virtual_memory().total // ranks
     if is_cuda:
         capacity = torch.cuda.get_device_properties(0).total_memory
-    found = estimating.estimate(config, gpus=f"{ranks}x{capacity / 2**30:.2f}GB")
+    found = estimating.for_config(config, ranks, capacity, image_sizes=sizes)
     return Memory("cuda" if is_cuda else "cpu", found.gpu_bytes, capacity, found.verdict)

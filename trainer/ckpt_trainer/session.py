@@ -34,7 +34,7 @@ from ckpt_trainer.saving import exporter
 from ckpt_trainer.saving.exporter import WeightExporter
 from ckpt_trainer.saving.metrics import MetricsLog, trackers
 from ckpt_trainer.saving.saver import Saver
-from ckpt_trainer.setup import four_bits, model, origin, run_folder, vocabulary
+from ckpt_trainer.setup import four_bits, model, origin, run_folder, trainable, vocabulary
 from ckpt_trainer.setup.inputs import Inputs, length_warnings, prepare
 from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.step import heap, machine, rng, schedule
@@ -116,6 +116,7 @@ def _set_up(
     with libraries.quiet(), watch.watching(watch.Watch()) as loaded:
         watch.add(source)  # transformers reads its files one after another, by name
         strategy, rounding = _strategy(job, inputs, source, group)
+        trainable.check_is_reached(strategy.model, config, inputs.data.images is not None)
         processor = group.run_on_all_ranks(lambda: _processor(inputs, source))
         group.run_on_all_ranks(loaded.raise_if_changed)
         if taken := job.takeover:
@@ -169,7 +170,7 @@ def _set_up(
         f"{wording.count(progress.step_samples, 'sample')}."
     )
 
-    for text in model.describe_training(strategy.model, config):
+    for text in trainable.describe_training(strategy.model, config):
         note(text)
 
     saver = Saver(claim.scratch, config, strategy, files, inputs.origin, rounding, group)
@@ -217,10 +218,10 @@ def _strategy(
         with_rows = vocabulary.with_trainable_rows(loaded, config, inputs.vocabulary)
         rng.seed(config.seed)
         with zero.known_to_peft(inputs.deepspeed):
-            trainable = model.make_trainable(loaded, with_rows, continued)
+            built = trainable.make_trainable(loaded, with_rows, continued)
             if config.continue_from:
-                model.load_continued(trainable, config, continued)
-        return trainable, rounding
+                trainable.load_continued(built, config, continued)
+        return built, rounding
 
     if config.stage:
         zero.start(group)

@@ -45,7 +45,7 @@ def of(
     With no samples, it is padding alone.
     """
     samples = [dataset.tokens(number) for number in numbers]
-    samples += [dataset.tokens(number) & (TARGET - 1) for number in untrained]
+    samples += [dataset.tokens(number) & np.uint32(TARGET - 1) for number in untrained]
     marked = np.full((len(samples) or 1, max(map(len, samples), default=2)), pad_id, np.int64)
     for row, sample in zip(marked, samples, strict=False):
         row[: len(sample)] = sample

@@ -63,10 +63,9 @@ class ImageWriter:
 
     def _note_extremes(self, number: int, sample: Tokenized) -> None:
         own = {"sample": number, "tokens": len(sample.tokens), "image_tokens": sample.image_tokens}
-        own_sizes = own | {"sizes": [each.size for each in sample.images]}
-        before = self.summary or {"heaviest": own_sizes, "shortest": own}
+        before = self.summary or {"heaviest": own, "shortest": own}
         self.summary = {
-            "heaviest": max(before["heaviest"], own_sizes, key=lambda each: each["image_tokens"]),
+            "heaviest": max(before["heaviest"], own, key=lambda each: each["image_tokens"]),
             "shortest": min(before["shortest"], own, key=lambda each: each["tokens"]),
         }
 

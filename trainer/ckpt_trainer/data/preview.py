@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ckpt_trainer.data.pieces import TARGET, Tokens
+
+_REPEATED = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")  # as the tokens of an image are
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,13 @@ def spans(tokens: Tokens, tokenizer: Any) -> tuple[Span, ...]:
 def lines(sample: tuple[Span, ...], width: int, most: int) -> Iterator[str]:
     """Yield a labelled line for each of the first spans, without the middle of a long one."""
     for span in sample[:most]:
-        text, half = span.text, width // 2
+        text, half = _REPEATED.sub(_counted, span.text), width // 2
         if len(text) > width + 40:
             text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
         yield f"  {'TARGET ' if span.is_target else 'context'} | {text}"
     if len(sample) > most:
         yield f"  and {sum(span.tokens for span in sample[most:]):,} more tokens"
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"[{len(run[0]) // len(run[1]):,} x {run[1]}]"

@@ -17,17 +17,16 @@ import torch
 
 from ckpt import wording
 from ckpt.errors import CkptError
-from ckpt.formats import filenames, jsonfile
+from ckpt.formats import jsonfile
 from ckpt.formats.jsonfile import Json
 from ckpt.model import libraries
 from ckpt.model.settings import PROCESSOR
+from ckpt.processors import FILES, IMAGE_SETTINGS, without_video
 from ckpt_trainer.data import pictures
 from ckpt_trainer.data.cells import BadSample
 from ckpt_trainer.data.pictures import Size
 from ckpt_trainer.failures import blamed_on
 
-IMAGE_SETTINGS = "preprocessor_config.json"
-FILES = (PROCESSOR, IMAGE_SETTINGS)
 _PROBE = (112, 112)
 _REMEMBERED = 4096
 
@@ -37,7 +36,8 @@ class Expansion:
     """What the processor writes in the place of one image."""
 
     text: str
-    marks: tuple[int, ...]  # the special tokens in it
+    ids: tuple[int, ...]
+    marks: tuple[int, ...]  # the special tokens among them
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,9 @@ class Processor:
         fix = f"Copy the model's {' and '.join(FILES)} into it."
         what = f"The data has images, and the processor in {homes[-1]} does not load"
         with libraries.quiet(), blamed_on("model-unloadable", what, fix):
-            self._processor = _without_video(homes[-1]).from_pretrained(homes[-1])
+            self._processor = without_video(homes[-1]).from_pretrained(
+                homes[-1], trust_remote_code=False
+            )
             if self.is_changed:
                 self._processor.image_processor = _image_processor(home, options)
             self._tokenizer = self._processor.tokenizer
@@ -109,7 +111,7 @@ class Processor:
 
     def _expansion(self, ids: list[int]) -> Expansion:
         text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return Expansion(text, tuple(token for token in ids if token in self._specials))
+        return Expansion(text, tuple(ids), tuple(token for token in ids if token in self._specials))
 
     def _call(self, texts: list[str], images: Sequence[Sequence[Any]]) -> dict[str, Any]:
         # Unpadded: a change of padding locks the tokenizer, which several threads share.
@@ -152,23 +154,6 @@ def _has_image_settings(folder: Path) -> bool:
     return "image_processor" in combined or (folder / IMAGE_SETTINGS).is_file()
 
 
-def _without_video(folder: Path) -> Any:
-    """Return the model's processor class without its part for video, which needs torchvision."""
-    from transformers.models.auto import processing_auto
-
-    saved = [jsonfile.read_optional(folder / name) or {} for name in (*FILES, filenames.CONFIG)]
-    usual = processing_auto.PROCESSOR_MAPPING_NAMES.get(saved[-1].get("model_type"))
-    name = next(filter(None, (each.get("processor_class") for each in saved)), usual)
-    whole = processing_auto.processor_class_from_name(name)
-    if whole is None:
-        raise ValueError(f"transformers has no {name or 'processor for it'}")
-
-    def attributes(_: type) -> list[str]:
-        return [each for each in whole.get_attributes() if each != "video_processor"]
-
-    return type(name, (whole,), {"get_attributes": classmethod(attributes)})
-
-
 def _image_processor(folder: Path, options: Json) -> Any:
     import transformers
 
@@ -179,5 +164,7 @@ def _image_processor(folder: Path, options: Json) -> Any:
         message = (
             f"{type(loaded).__name__} has no {wording.some(unknown)}, which processor_kwargs sets."
         )
-        raise CkptError("config-invalid", message, f"Its settings are in the model's {FILES[1]}.")
+        raise CkptError(
+            "config-invalid", message, f"Its settings are in the model's {IMAGE_SETTINGS}."
+        )
     return loaded

@@ -179,6 +179,7 @@ class Preparation:
             "warnings": tokenizing.warnings,
             "stop_ids": tokenizing.stop_ids,
             "images": images.summary,
+            "heaviest_image_sizes": tokenizing.heaviest_sizes,
         }
         staging.put("summary.json", jsonfile.encode(summary))
         return summary

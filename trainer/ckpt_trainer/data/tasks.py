@@ -15,13 +15,14 @@ import numpy as np
 from ckpt.engine import devices
 from ckpt.formats import jsonfile
 from ckpt.formats.jsonfile import Json
+from ckpt.processors import FILES
 from ckpt_trainer.data import image_rows, pictures, rows
 from ckpt_trainer.data.cells import BadSample, Row
 from ckpt_trainer.data.concerns import Notice
 from ckpt_trainer.data.messages import IMAGE
 from ckpt_trainer.data.pictures import Origin, Picture
 from ckpt_trainer.data.pieces import TARGET, Sample, Tokens
-from ckpt_trainer.data.processor import FILES, Expansion, Processor
+from ckpt_trainer.data.processor import Expansion, Processor
 
 Tokenize = Callable[[Sequence[Sample]], list[Tokens]]
 

@@ -19,7 +19,7 @@ from ckpt_trainer.data.cells import BadSample, without_nulls
 from ckpt_trainer.data.concerns import Concern, Concerns
 from ckpt_trainer.data.encoding import Encoder, Encoding
 from ckpt_trainer.data.first_encoding import FirstEncoder
-from ckpt_trainer.data.pictures import Picture
+from ckpt_trainer.data.pictures import Picture, Size
 from ckpt_trainer.data.pieces import TARGET, Tokens
 from ckpt_trainer.data.selection import Selection
 from ckpt_trainer.data.tasks import Encoded, Rendered, Task
@@ -64,6 +64,7 @@ class Tokenizing:
         self._concerns = Concerns()
         self._readings: list[str] = []
         self.counts = Counter[str]()
+        self._heaviest: Tokenized | None = None
 
     def samples(self) -> Iterator[Tokenized]:
         rendered, counts = self._render(), self.counts
@@ -72,6 +73,8 @@ class Tokenizing:
             for (file, each), whole in zip(batch, encoded, strict=True):
                 if sample := self._kept(whole, file, each.line):
                     counts.update(images=len(sample.images), image_tokens=sample.image_tokens)
+                    if sample.image_tokens > (self._heaviest.image_tokens if self._heaviest else 0):
+                        self._heaviest = sample
                     counts["samples"] += 1
                     counts["tokens"] += len(sample.tokens)
                     counts["targets"] += sample.targets
@@ -84,6 +87,11 @@ class Tokenizing:
     def is_first_example(self, sample: Tokenized) -> bool:
         place = rows.place(self._selection.names[sample.file], sample.line)
         return self._concerns.is_first_example(place)
+
+    @property
+    def heaviest_sizes(self) -> tuple[Size, ...]:
+        """Those of the images in the sample that has the most tokens of images."""
+        return tuple(each.size for each in self._heaviest.images) if self._heaviest else ()
 
     @property
     def warnings(self) -> list[str]:

@@ -78,8 +78,8 @@ def refuse_untrainable(source: Checkpoint, model_config: Json | None) -> None:
         trainer = trainers.identify(source) or trainers.TRANSFORMERS
         raise CkptError(
             "wrong-kind",
-            f"ckpt train fine-tunes causal language models on text and images, and cannot take over "
-            f"{source.name}: {reason}.",
+            f"ckpt train fine-tunes causal language models on text and images, and cannot take "
+            f"over {source.name}: {reason}.",
             f"Resume it in {trainer.name}: {trainer.resume_command(source.home)}",
         )
 

@@ -33,14 +33,24 @@ def suggest(
     *,
     may_switch_to_lora: bool = True,
 ) -> list[Suggestion]:
-    """Suggest overrides that fit. If that takes offload or fails, also suggest a LoRA."""
-    changes = list(_changes(estimator, config))
-    found = [_cheapest(estimator, config, [], changes, room_bytes)]
-    is_costly = found[0] is None or any("offload" in each for each in found[0].overrides)
-    if may_switch_to_lora and is_costly and not config.is_lora:
-        lora = _Change({"lora": {}}, "only a LoRA is trained")
-        found.append(_cheapest(estimator, config, [lora], changes, room_bytes))
+    """Suggest overrides that fit. If that takes offload or fails, also a LoRA, and then QLoRA."""
+    found = [_cheapest(estimator, config, [], room_bytes)]
+    needed: list[_Change] = []
+    for switch in _switches(config) if may_switch_to_lora else ():
+        if found[-1] and not any("offload" in each for each in found[-1].overrides):
+            break
+        needed.append(switch)
+        found.append(_cheapest(estimator, config, needed, room_bytes))
     return [each for each in found if each]
+
+
+def _switches(config: TrainConfig) -> Iterator[_Change]:
+    """Yield the changes that train another model, and that a run cannot make once it has saved."""
+    if not config.is_lora:
+        yield _Change({"lora": {}}, "only a LoRA is trained")
+    if not config.load_in_4bit:
+        unsharded = {"zero_stage": 0, "offload": "none"} if config.stage == 3 else {}
+        yield _Change({"load_in_4bit": True, **unsharded}, "the base is rounded to 4 bits")
 
 
 def _changes(estimator: MemoryEstimator, config: TrainConfig) -> Iterator[_Change]:
@@ -57,12 +67,13 @@ def _changes(estimator: MemoryEstimator, config: TrainConfig) -> Iterator[_Chang
         yield _Change({"zero_stage": 2}, "")
     if not config.gradient_checkpointing:
         yield _Change({"gradient_checkpointing": True}, "a second forward pass in each step")
-    if config.stage < 3 and estimator.ranks > 1:
+    may_shard = not config.load_in_4bit
+    if config.stage < 3 and estimator.ranks > 1 and may_shard:
         yield _Change({"zero_stage": 3}, "weights are gathered for each pass")
     if config.offloaded == "none" and not config.use_cpu:
-        stage = 3 if estimator.ranks > 1 else max(2, config.stage)
+        stage = 3 if estimator.ranks > 1 and may_shard else max(2, config.stage)
         yield _Change({"zero_stage": stage, "offload": "optimizer"}, "the CPU takes the steps")
-    if config.offloaded != "all" and not config.use_cpu:
+    if config.offloaded != "all" and not config.use_cpu and may_shard:
         yield _Change(
             {"zero_stage": 3, "offload": "all"}, "weights come from the host for each pass"
         )
@@ -75,10 +86,10 @@ def _cheapest(
     estimator: MemoryEstimator,
     config: TrainConfig,
     needed: list[_Change],
-    changes: list[_Change],
     room: int,
 ) -> Suggestion | None:
     """Add changes until it fits, then take back those that it fits without."""
+    changes = list(_changes(estimator, replace(config, **_settings(needed))))
 
     def fits(chosen: Sequence[_Change]) -> bool:
         try:

@@ -10,6 +10,7 @@ from ckpt.model import modelconfig
 from ckpt_trainer import failures
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.memory.estimator import MemoryEstimator
+from ckpt_trainer.memory.images import SURVEYED_ROWS
 
 _TOWERS = {"vision_config": "vision tower", "visual": "vision tower", "audio_config": "audio tower"}
 
@@ -31,6 +32,17 @@ def of(estimator: MemoryEstimator, config: TrainConfig) -> Iterator[str]:
 
 
 def _towers(estimator: MemoryEstimator) -> Iterator[str]:
+    if reason := estimator.images_untraceable:
+        yield f"The vision tower's activations are left out, since it was not traced: {reason}."
+        return
+    if images := estimator.images:
+        if not images.is_heaviest:
+            sizes = " and ".join(f"{width} x {height}" for width, height in images.sizes)
+            yield (
+                f"No sample has more of images than {sizes} pixels, the most in the first "
+                f"{SURVEYED_ROWS} rows. `ckpt train --dry-run` reads all rows."
+            )
+        return
     for tower in dict.fromkeys(
         name for key, name in _TOWERS.items() if estimator.settings.get(key)
     ):

@@ -13,18 +13,22 @@ from typing import Any, Literal
 from ckpt import wording
 from ckpt.errors import plain_errors
 from ckpt.formats import filenames, jsonfile, paths
+from ckpt.formats.jsonfile import Json
 from ckpt.formats.paths import PathLike
 from ckpt.model import modelconfig
 from ckpt.store import locate, runs
 from ckpt.store.manifest import Training
 from ckpt_trainer.config import config_file
 from ckpt_trainer.config.settings import TrainConfig
-from ckpt_trainer.data import rows
-from ckpt_trainer.memory import advice, assumptions, rules
+from ckpt_trainer.data.pictures import Size
+from ckpt_trainer.data.processor import Processor
+from ckpt_trainer.data.selection import Selection
+from ckpt_trainer.memory import advice, assumptions, images, rules
 from ckpt_trainer.memory.advice import Suggestion
 from ckpt_trainer.memory.estimator import MemoryEstimator
 from ckpt_trainer.memory.footprint import MemorySplit
-from ckpt_trainer.setup import model_name, origin
+from ckpt_trainer.memory.images import SampleImages
+from ckpt_trainer.setup import four_bits, model, model_name, older_runs, origin
 from ckpt_trainer.step.schedule import Progress
 
 _GPUS = re.compile(r"(?:([0-9]{1,5})\s*[x\u00d7*]\s*)?([0-9]+\.?[0-9]*)\s*G(?:i?B)?", re.I)
@@ -70,7 +74,24 @@ def estimate(
     config, run, saved = _read(source, overrides)
     ranks = count or (saved.world_size if saved else 1)
     longest = None if any(each.startswith("max_length") for each in overrides) else _longest(run)
-    estimator = estimator_for(config, ranks, longest, run)
+    return for_config(config, ranks, capacity, longest=longest, run=run, saved=saved)
+
+
+def for_config(
+    config: TrainConfig,
+    ranks: int,
+    capacity: int | None,
+    *,
+    longest: int | None = None,
+    image_sizes: tuple[Size, ...] | None = None,
+    run: Path | None = None,
+    saved: Training | None = None,
+) -> Estimate:
+    """`image_sizes` are those of the heaviest sample, where all the data has been read."""
+    if config.is_lora and config.stage < 3:
+        folder = locate.model_config_folder(model_name.of(config))
+        config = four_bits.for_base(config, jsonfile.read(folder / filenames.CONFIG))
+    estimator = estimator_for(config, ranks, longest, run, image_sizes)
     config = with_adapter_found(config, run)
     counts = estimator.counts(config)
     estimator.room_bytes = room(capacity) if capacity else None
@@ -85,7 +106,7 @@ def estimate(
                 estimator, config, room(capacity), may_switch_to_lora=not saved
             )
     one_checkpoint = rules.checkpoint_bytes(config, counts)
-    kept = _checkpoints_kept(config, ranks, saved)
+    kept = _checkpoints_kept(config, ranks, saved, _summary(run).get("samples"))
     terms = asdict(gpu)
     return Estimate(
         model=config.model_name_or_path,
@@ -126,10 +147,24 @@ def room(capacity_bytes: int) -> int:
 
 
 def estimator_for(
-    config: TrainConfig, ranks: int, longest: int | None, run: Path | None
+    config: TrainConfig,
+    ranks: int,
+    longest: int | None,
+    run: Path | None,
+    image_sizes: tuple[Size, ...] | None = None,
 ) -> MemoryEstimator:
-    folder = locate.model_config_folder(model_name.of(config))
-    return MemoryEstimator(folder, with_adapter_found(config, run), ranks, longest)
+    folder, found = locate.model_config_folder(model_name.of(config)), None
+    if model.is_multimodal(config, jsonfile.read(folder / filenames.CONFIG)):
+        if (
+            image_sizes is None
+            and (stored := _summary(run).get("heaviest_image_sizes")) is not None
+        ):
+            image_sizes = tuple(map(tuple, stored))
+        if sizes := images.largest_of_first_rows(config) if image_sizes is None else image_sizes:
+            homes = [model_name.folder_without_weights(model_name.of(config))]
+            processor = Processor(homes, config.processor_kwargs)
+            found = SampleImages(processor, sizes, is_heaviest=image_sizes is not None)
+    return MemoryEstimator(folder, with_adapter_found(config, run), ranks, longest, found)
 
 
 def with_adapter_found(config: TrainConfig, run: Path | None) -> TrainConfig:
@@ -159,6 +194,8 @@ def _read(
     settings, name, beside = config_file.given(source, overrides)
     settings = {"train_file": _UNSET, "output_dir": _UNSET, **settings}
     config = config_file.anchored(config_file.build(settings, name), beside)
+    if saved:
+        config = older_runs.as_started(config, saved)
     if run and saved:
         moved = locate.after_move(config.model_name_or_path, saved.folder, run)
         config = replace(config, model_name_or_path=moved)
@@ -169,25 +206,35 @@ def _is_run_of(folder: Path, named: Path) -> bool:
     return runs.is_ours(folder) and (folder == named or named.name.startswith("checkpoint-"))
 
 
+def _summary(run: Path | None) -> Json:
+    """What a run knows of its tokenized data."""
+    path = run and run / filenames.TOKENIZED / "train/summary.json"
+    return (jsonfile.read_optional(path) if path else None) or {}
+
+
 def _longest(run: Path | None) -> int | None:
-    summary = run and jsonfile.read_optional(run / filenames.TOKENIZED / "train/summary.json")
-    return int(summary["longest"]["tokens"]) if isinstance(summary, dict) else None
+    return int(summary["longest"]["tokens"]) if (summary := _summary(run)) else None
 
 
-def _checkpoints_kept(config: TrainConfig, ranks: int, saved: Training | None) -> int | None:
+def _checkpoints_kept(
+    config: TrainConfig, ranks: int, saved: Training | None, samples: int | None
+) -> int | None:
     """Return the most checkpoints that the run has on disk at once, if that is known."""
     limit = None
     if config.save_total_limit:  # a new one is written before an old one goes, and the best stays
-        limit = config.save_total_limit + (2 if config.eval_file else 1)
-    files, samples = [Path(name) for name in config.train_file], 0
+        limit = config.save_total_limit + (2 if config.evaluates else 1)
     if config.save_minutes:
         return limit
-    if not (config.max_steps or saved):
-        if not all(path.is_file() for path in files):
+    by_epoch = config.save_strategy == "epoch"
+    if samples is None and (by_epoch or not (config.max_steps or saved)):
+        if not all(Path(name).is_file() for name in config.train_file):
             return limit
-        samples = sum(1 for path in files for _ in rows.read(path))
-    steps = Progress.of(config, ranks, samples, saved).total_steps
+        samples = sum(1 for _ in Selection(config).rows())
+    progress = Progress.of(config, ranks, samples or 0, saved)
+    steps = progress.total_steps
     saves = math.ceil(steps / (config.save_steps or steps or 1))
+    if by_epoch:
+        saves = min(steps, math.ceil(progress.total_samples / (samples or 1)))
     return min(saves, limit or saves)
 
 
@@ -209,7 +256,7 @@ def _explanations(
         )
     if estimator.skipped:
         yield f"Some changes could not be estimated, and are not offered: {estimator.skipped[0]}."
-    if modelconfig.quantization(estimator.settings):
+    if modelconfig.quantization(estimator.settings) and not config.load_in_4bit:
         yield "The model is quantized. These figures are for plain weights, as ckpt train needs."
     if capacity is None:
         return

@@ -16,15 +16,24 @@ from ckpt_trainer.memory import rules
 from ckpt_trainer.memory.flows import SetUp
 from ckpt_trainer.memory.footprint import MemorySplit, ParameterCounts
 from ckpt_trainer.memory.formula import Formula, UnknownSize
+from ckpt_trainer.memory.images import SampleImages
 from ckpt_trainer.memory.timeline import Peak
 from ckpt_trainer.memory.traced import Traced
-from ckpt_trainer.setup import model
+from ckpt_trainer.setup import trainable
 
 
 class MemoryEstimator:
-    def __init__(self, folder: Path, config: TrainConfig, ranks: int, longest: int | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: TrainConfig,
+        ranks: int,
+        longest: int | None,
+        images: SampleImages | None = None,
+    ) -> None:
         """`longest` is the length of the longest sample, where the data has been tokenized."""
-        self.ranks, self.longest = ranks, longest
+        self.ranks, self.longest, self.images = ranks, longest, images
+        self.images_untraceable: str | None = None  # the reason
         self.settings = jsonfile.read(folder / filenames.CONFIG)
         modelconfig.check_sizes(self.settings, folder / filenames.CONFIG)
         self.untraceable: str | None = None  # the reason
@@ -33,10 +42,10 @@ class MemoryEstimator:
         self._peaks: dict[object, list[Peak]] = {}
         self.room_bytes: int | None = None  # on a device, where that is known
         if config.lora is not None:
-            model.lora_config(config)  # the formula needs sound options too
+            trainable.lora_config(config)  # the formula needs sound options too
         if config.stage:
             deepspeed_config.resolve(config, ranks, self.settings)
-        self._method: Traced | Formula = Traced(folder)
+        self._method: Traced | Formula = Traced(folder, images)
         kind = str(self.settings.get("model_type"))
         if kind not in transformers.CONFIG_MAPPING:
             reason = f"transformers {transformers.__version__} has no model_type {kind}"
@@ -44,13 +53,23 @@ class MemoryEstimator:
                 reason = "it has code of its own, which was not run"
             self._use_formula(folder, reason, None)
             return
+        error = self._try_tracing(config)
+        if error and images:
+            self.images, self.images_untraceable = None, failures.describe(error)
+            self._method = Traced(folder)
+            error = self._try_tracing(config)
+        if error:
+            self._method.check_model_kwargs(config, error)
+            self._use_formula(folder, failures.describe(error), error)
+
+    def _try_tracing(self, config: TrainConfig) -> Exception | None:
         try:
             self.on_device(config)
         except CkptError:
             raise  # the config is wrong, and would be in training too
         except Exception as error:  # a model can do anything that fake tensors cannot
-            self._method.check_model_kwargs(config, error)
-            self._use_formula(folder, failures.describe(error), error)
+            return error
+        return None
 
     def _use_formula(self, folder: Path, reason: str, cause: Exception | None) -> None:
         self.untraceable = reason
@@ -73,7 +92,7 @@ class MemoryEstimator:
         return min(limit, self.longest or limit)
 
     def counts(self, config: TrainConfig) -> ParameterCounts:
-        key = (config.is_lora, config.bytes_per_value)
+        key = (config.is_lora, config.bytes_per_value, config.load_in_4bit)
         if key not in self._counts:
             self._counts[key] = self._method.counts(config)
         return self._counts[key]

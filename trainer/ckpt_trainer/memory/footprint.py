@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
+
+_NF4_BYTES = 1 / 2 + 4 / 64  # for a value, with its share of a scale
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,18 @@ class ParameterCounts:
     largest: int
     frozen_bytes: int  # with the model's buffers
     trained_shapes: tuple[tuple[int, ...], ...]  # in the model's order
+    spared_bytes: int = 0  # by a base in 4 bits, and taken off `frozen_bytes` already
+    decoded_bytes: int = 0  # of its largest matrix, which a pass decodes for a moment
+
+    def in_4_bits(self, sizes: list[int], width: int) -> ParameterCounts:
+        """Return the counts with matrices of these sizes in NF4, and not in `width` bytes."""
+        spared = round(sum(sizes) * (width - _NF4_BYTES))
+        return replace(
+            self,
+            frozen_bytes=self.frozen_bytes - spared,
+            spared_bytes=spared,
+            decoded_bytes=width * max(sizes, default=0),
+        )
 
     @cached_property
     def trained_sizes(self) -> list[int]:

@@ -74,7 +74,9 @@ class Formula:
         rank, adapted = self._lora(config)
         factors = [(rank, size) for shape in adapted for size in shape] * self._layers
         whole = base + sum(map(math.prod, factors))
-        return ParameterCounts(whole, largest, base * config.bytes_per_value, tuple(factors))
+        counts = ParameterCounts(whole, largest, base * config.bytes_per_value, tuple(factors))
+        rounded = [math.prod(shape) for shape in every if shape is not embedding]
+        return counts.in_4_bits(rounded, config.bytes_per_value) if config.load_in_4bit else counts
 
     def passes(self, set_up: SetUp, length: int) -> list[Peak]:
         config, counts = set_up.config, set_up.counts

@@ -14,7 +14,8 @@ _BILLION = 10**9  # DeepSpeed's default for each of its limits below
 def on_device(set_up: SetUp, passes: list[Peak], room_bytes: int | None) -> MemorySplit:
     """Give the highest of start-up, the passes and the update. A save adds nothing on a device."""
     counts, stage = set_up.counts, set_up.config.stage
-    during = [_with_gathered_limited(set_up, peak) for peak in passes]
+    decoded = MemorySplit(buffers=counts.decoded_bytes)
+    during = [_with_gathered_limited(set_up, peak) + decoded for peak in passes]
     if stage == 3:
         return _under_stage_3(set_up, during)
     if stage:

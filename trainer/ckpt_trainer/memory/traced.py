@@ -20,9 +20,11 @@ from ckpt_trainer.data.batches import Batch
 from ckpt_trainer.memory import device_hooks, flows
 from ckpt_trainer.memory.flows import SetUp
 from ckpt_trainer.memory.footprint import ParameterCounts
+from ckpt_trainer.memory.images import SampleImages
 from ckpt_trainer.memory.recorder import Recorder
 from ckpt_trainer.memory.timeline import Peak, Timeline
-from ckpt_trainer.setup import model
+from ckpt_trainer.setup import model, trainable, vocabulary
+from ckpt_trainer.setup.vocabulary import Vocabulary
 from ckpt_trainer.strategies import attention, strategy
 from ckpt_trainer.strategies.loss import Loss
 
@@ -32,13 +34,17 @@ _CPU = torch.device("cpu")
 class Traced:
     """Traces only the classes that transformers ships: no code from a model's folder runs."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, images: SampleImages | None = None) -> None:
+        self._folder, self._images = folder, images
         # It logs a traceback for each operation that it cannot run.
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
 
     def counts(self, config: TrainConfig) -> ParameterCounts:
-        return _count_parameters(self._build(config, None))
+        counts = _count_parameters(self._build(config, None))
+        if not config.load_in_4bit:
+            return counts
+        rounded = model.layers_to_round(self._build_base(config, None), config).values()
+        return counts.in_4_bits([each.weight.numel() for each in rounded], config.bytes_per_value)
 
     def passes(self, set_up: SetUp, length: int) -> list[Peak]:
         """Trace the passes. A deep model is traced at two small depths, and extrapolated."""
@@ -52,12 +58,13 @@ class Traced:
             models = [self._build(config, each) for each in (low, low + period)]
             times = (depth - low) / period
             every = (*map(_count_parameters, models), set_up.counts)
-            totals = zip(*((c.parameters, c.trained, c.frozen_bytes) for c in every), strict=True)
+            sizes = ((c.parameters, c.trained, c.frozen_bytes + c.spared_bytes) for c in every)
+            totals = zip(*sizes, strict=True)
             # Unless its layers are not alike.
             if all(abs(a + times * (b - a) - whole) <= whole / 1000 for a, b, whole in totals):
-                few, more = (_trace(each, set_up, length) for each in models)
+                few, more = (_trace(each, set_up, length, self._images) for each in models)
                 return [_extended(a, b, times) for a, b in zip(few, more, strict=True)]
-        return _trace(self._build(config, None), set_up, length)
+        return _trace(self._build(config, None), set_up, length, self._images)
 
     def check_model_kwargs(self, config: TrainConfig, error: BaseException) -> None:
         """Raise config-invalid if a short pass fails with `model_kwargs`, and works without."""
@@ -73,10 +80,18 @@ class Traced:
             failures.raise_for_keys(error, "model_kwargs", config.model_kwargs, attempt)
 
     def _build(self, config: TrainConfig, depth: int | None) -> Any:
-        if "flash" in (config.attn_implementation or ""):
-            config = replace(config, attn_implementation="sdpa")  # whose memory is the same
+        built = self._build_base(config, depth)
         if config.lora is not None:  # the other ways to start need values
             config = replace(config, lora={**config.lora, "init_lora_weights": True})
+        # The first rows stand in for those of the new tokens, which cost the same.
+        words = Vocabulary(None, tuple(range(len(set(config.new_special_tokens)))), ())
+        config = vocabulary.with_trainable_rows(built, config, words)
+        with libraries.quiet(), torch.device("meta"):
+            return trainable.make_trainable(built, config, Path(config.continue_from or ""))
+
+    def _build_base(self, config: TrainConfig, depth: int | None) -> Any:
+        if "flash" in (config.attn_implementation or ""):
+            config = replace(config, attn_implementation="sdpa")  # whose memory is the same
         with libraries.quiet():
             described, options = model.read_config(self._folder, config, False)
             if depth:
@@ -86,8 +101,7 @@ class Traced:
                         vars(text)[key] = value[:depth]
                 text.num_hidden_layers = depth
             with torch.device("meta"), libraries.hub_kernels(allowed=False):
-                built = model.build_empty(described, config, False, options)
-                return model.make_trainable(built, config, Path(config.continue_from or ""))
+                return model.build_empty(described, config, False, options)
 
 
 def _count_parameters(built: Any) -> ParameterCounts:
@@ -106,14 +120,21 @@ def _extended(few: Peak, more: Peak, times: float) -> Peak:
     return Peak({k: max(0, round(few[k] + times * (more[k] - few[k]))) for k in {*few, *more}})
 
 
-def _trace(built: Any, set_up: SetUp, length: int) -> list[Peak]:
+def _trace(built: Any, set_up: SetUp, length: int, images: SampleImages | None) -> list[Peak]:
     config, fake = set_up.config, FakeTensorMode(allow_non_fake_inputs=True)
     dtype = strategy.compute_dtype(config)
     weights = _make_fake(built, fake, dtype if config.stage else torch.float32)
+    length = max(length, len(images.ids) + 1 if images else 0)
     ids = torch.zeros((config.per_device_train_batch_size, length), dtype=torch.int64)
     positions = torch.arange(ids.numel()).view_as(ids)[:, :-1].flatten()
     batch = Batch(ids, positions, torch.zeros_like(positions))
     timeline = Timeline()
+    if images:
+        batch = images.put_into(batch, dtype)
+        for key, tensor in batch.others.items():
+            if tensor.is_floating_point():
+                timeline.hold("activations", tensor.nbytes)
+                batch.others[key] = fake.from_tensor(tensor)
     recorder = Recorder(timeline, fake, weights, len(built.get_input_embeddings().weight))
     flow, arrivals = flows.of(set_up, timeline), list[int]()
     # A second pass runs beside the gradients of the first, unless those have been sent away.

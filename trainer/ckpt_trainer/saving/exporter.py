@@ -23,10 +23,11 @@ from ckpt.model import modelconfig, tokenizer
 from ckpt.model.settings import PROCESSOR
 from ckpt.planning.companions import generation
 from ckpt.planning.companions.collect import Companions
+from ckpt.processors import IMAGE_SETTINGS
 from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Manifest
 from ckpt_trainer.config.settings import TrainConfig
-from ckpt_trainer.data.processor import IMAGE_SETTINGS, Processor
+from ckpt_trainer.data.processor import Processor
 from ckpt_trainer.setup.model import is_multimodal
 from ckpt_trainer.setup.origin import CONTINUED, Origin
 from ckpt_trainer.setup.vocabulary import Vocabulary

@@ -20,7 +20,6 @@ from ckpt_trainer.strategies import stored_weights
 from ckpt_trainer.strategies.strategy import compute_dtype
 
 _BLOCK = 64  # values that share a scale
-BYTES_PER_VALUE = 1 / 2 + 4 / _BLOCK
 
 
 def is_stored_so(settings: Json) -> bool:

@@ -16,12 +16,13 @@ from ckpt.formats.jsonfile import Json
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.store import locate
 from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Training
 from ckpt_trainer.config import config_file, deepspeed_config
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.store import Dataset
 from ckpt_trainer.hf_trainer import saves, takeover
 from ckpt_trainer.job import Job, Note, Takeover
-from ckpt_trainer.setup import four_bits, model, older_runs, origin, run_folder, tokens
+from ckpt_trainer.setup import four_bits, older_runs, origin, run_folder, tokens, trainable
 from ckpt_trainer.setup.origin import Origin
 from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.setup.vocabulary import Vocabulary
@@ -141,7 +142,7 @@ def _check_same_rounding(
     config: TrainConfig, saved: Training | None, start: Origin, warn: Note
 ) -> None:
     if saved and saved.config.get("load_in_4bit", False) != config.load_in_4bit:
-        message = f"A resume cannot change load_in_4bit: {config.output_dir} was trained with another value."
+        message = f"A resume cannot change load_in_4bit: {config.output_dir} had another value."
         raise CkptError(
             "config-invalid", message, "Restore it, or start a new run with continue_from."
         )
@@ -164,7 +165,7 @@ def lora_warnings(config: TrainConfig) -> Iterator[str]:
     """Yield the reasons why `ckpt merge` would refuse the adapter."""
     if config.lora is None:
         return
-    model.lora_config(config)  # wrong options fail now, and not after the model has loaded
+    trainable.lora_config(config)  # wrong options fail now, and not after the model has loaded
     described = LoraConfig(config_file.as_json(config)["lora"], "`lora` in the config")
     if (method := described.base_altering_init) and not described.has_recomputable_start:
         yield f"{method} changes the base, so `ckpt merge` will not take this adapter as it is."

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ckpt import processors
 from ckpt.errors import CkptError
 from ckpt.formats import hub
+from ckpt.formats.filenames import GENERATION_CONFIG
+from ckpt.model import tokenizer
+from ckpt.store import locate
 from ckpt_trainer.config.settings import TrainConfig
+from ckpt_trainer.failures import blamed_on
 
 
 def of(config: TrainConfig) -> str:
@@ -28,3 +33,16 @@ def of(config: TrainConfig) -> str:
         message = f"{name} and model_kwargs.revision={revision} name two revisions."
         raise CkptError("config-invalid", message, "Leave one out.")
     return f"{hub_id.repo}@{revision}"
+
+
+def folder_without_weights(name: str) -> Path:
+    """Return the model's folder. From the Hub, only its settings and tokenizer are fetched."""
+    from huggingface_hub import snapshot_download
+
+    folder = locate.model_config_folder(name)
+    if not Path(name).exists() and (cached := hub.from_cache_path(str(folder))):
+        patterns = [*tokenizer.SETTINGS_FILES, *tokenizer.VOCABULARY_PATTERNS, GENERATION_CONFIG]
+        patterns += [*(f"{each}*" for each in tokenizer.TEMPLATE_FILES), *processors.FILES, "*.py"]
+        with blamed_on("hub-unavailable", f"The tokenizer of {name} cannot be fetched", "Retry."):
+            snapshot_download(cached.repo, revision=cached.revision, allow_patterns=patterns)
+    return folder

@@ -15,7 +15,7 @@ from ckpt.engine import executor
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, paths
 from ckpt.ops.output import writing
-from ckpt.planning import adapter_files, adapter_repair, base_model, model_files
+from ckpt.planning import adapter_files, adapter_repair, base_model, model_files, qlora
 from ckpt.planning.base_model import BaseModel
 from ckpt.planning.options import OutputOptions, ReadOptions
 from ckpt.store import disk, fingerprint, locate
@@ -77,6 +77,8 @@ def prepare(
         message = f"{parents} no longer holds the stages that the run was trained on."
         raise CkptError("stage-missing", message, "Copy that folder together with the run.")
 
+    if config.load_in_4bit and claim.is_new and (pinned or not opened.is_dequantized):
+        guard.warn(qlora.erased_by_rounding(opened, pinned))
     model = f"{start.name}@{start.revision}" if start.revision else str(paths.real(base.folder))
     if pinned:
         note(
@@ -130,12 +132,16 @@ def _open(base: Checkpoint, guard: Guard) -> BaseModel:
 def _pin(config: TrainConfig, opened: BaseModel, parents: Path, guard: Guard, note: Note) -> None:
     """Copy the earlier stages into the run, so that pruning or moving them breaks nothing."""
     specs = [*config.after, *filter(None, [config.continue_from])]
-    read = ReadOptions(guard)
+    # Weights that were rounded once would round back to the same values, and lose the stage.
+    read = ReadOptions(guard, rounds_base=not config.load_in_4bit)
     sources = adapter_repair.open_adapters(specs, "train", read)
     for source in sources:
         for text in source.notes:
             note(text)
     loaded = opened.stages([adapter_repair.usable_source(each, read) for each in sources], read)
+    for each in loaded[: len(loaded) - bool(config.continue_from)]:
+        if each.is_unrounded and config.load_in_4bit:
+            note(f"{each.stage.name} goes on the plain weights, and the sum is rounded to 4 bits.")
     lineage, merged_in = opened.lineage, dict[str, object]()
     for number, each in enumerate(loaded, 1):
         is_continued = config.continue_from and each is loaded[-1]

@@ -134,7 +134,8 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
             message,
             "Restore it, or start a new run with `after` or `continue_from`.",
         )
-    ignored = ("output_dir", "after", "continue_from")  # the stages were pinned at the start
+    # The stages were pinned at the start, and a base that is stored in 4 bits needs no setting.
+    ignored = ("output_dir", "after", "continue_from", "load_in_4bit")
     for key, before in then.items():
         if key not in ignored and now.get(key, before) != before:
             note(f"{key} is now {now[key]!r}, and was {before!r}.")

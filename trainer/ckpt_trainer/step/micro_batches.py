@@ -146,6 +146,6 @@ class MicroBatchRunner:
         if self.images and (images := self.images.take(data, [*numbers, *untrained])):
             batch = batch.with_images(images, compute_dtype(self.config))
         loss = self.strategy.summed_loss(batch) * weight
-        if torch.is_grad_enabled():
+        if loss.requires_grad:  # not in evaluation, nor on text if only a tower or projector trains
             self.strategy.backward(loss, is_last=is_last)
         return loss.detach()
