@@ -96,8 +96,7 @@ def test_a_second_stage_merges_to_what_peft_computes_on_an_image(base, settings,
     for stage, parts in ((first, {"projector", "tower"}), (second, {"language_model"})):
         assert set(map(model_parts.of, tiny.read_tensors(Path(stage.checkpoint)))) == parts
     checked = ckpt.merge(second.output_dir, output=out, verify=True).verification
-    assert "an image through the processor" in checked.inputs
-    assert checked.modules_exercised > len(tiny.read_tensors(Path(second.checkpoint))) // 2
+    assert checked.modules_exercised == checked.modules
 
     live = load_adapter(base, Path(first.checkpoint)).merge_and_unload()
     live, batch = load_adapter(live, Path(second.checkpoint)), their_batch(settings)

@@ -121,7 +121,9 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
     folder, now = Path(config.output_dir), config_file.as_json(config)
     stages = [(len(each["after"]), bool(each["continue_from"])) for each in (now, saved.config)]
     # As it would be read today: an older run lacks the newer keys.
-    then = config_file.overridden({"new_special_tokens": [], "train_parts": [], **saved.config}, ())
+    then = config_file.overridden({"new_special_tokens": [], **saved.config}, ())
+    if not config.train_parts:  # which `older_runs.as_started` says of a run without that key
+        then["train_parts"] = []
     fixed = [key for key in _FIXED if now[key] != then[key]]
     if stages[0] != stages[1]:
         fixed.append("after or continue_from")

@@ -94,7 +94,11 @@ def _check_parts_train(model: Any, config: TrainConfig) -> None:
 def check_is_reached(model: Any, config: TrainConfig, has_images: bool) -> None:
     """Refuse a continued adapter that is only on the parts for images, if there are none."""
     has_parts = is_multimodal(config, model.config.to_dict())
-    if has_parts and not has_images and model_parts.LANGUAGE_MODEL not in model_parts.trained(model):
+    if (
+        has_parts
+        and not has_images
+        and model_parts.LANGUAGE_MODEL not in model_parts.trained(model)
+    ):
         message = f"{config.continue_from} acts only on images, and no training sample has one."
         raise CkptError("nothing-to-train", message, "Name it in `after`, and train a new LoRA.")
 
