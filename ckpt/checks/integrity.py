@@ -28,7 +28,8 @@ def weight_bytes(subject: Subject) -> Iterator[Finding]:
     checkpoint = subject.checkpoint
     listed = _listed_at_their_size(checkpoint)
     paths = dict.fromkeys([*_whole_weight_files(checkpoint), *side_files(checkpoint), *listed])
-    return compare(subject, scan.scan_all(paths, hashed=set(listed)))
+    local = [path for path in paths if path not in _remote_files(checkpoint)]  # as in a dry run
+    return compare(subject, scan.scan_all(local, hashed=set(listed)))
 
 
 @contextlib.contextmanager

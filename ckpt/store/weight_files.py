@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, weights
 from ckpt.formats.ranks import shard_folders
 
 _OTHER_TRAINERS_RESULTS = ("eval_results.json", "predict_results.json")
+_LIGHTNING_SAVES = [f"{'*/' * depth}checkpoints/*.ckpt" for depth in range(3)]
 
 
 def find(folder: Path) -> Path | None:
@@ -38,6 +40,9 @@ def explain_absence(name: str, folder: Path, home: Path, *, is_offline: bool) ->
     elif files := _loose_weight_files(folder):
         message = f"{name} holds {len(files)} weight files, none under a standard name."
         fix = f"Name the one that you mean, such as {files[0]}."
+    elif saves := [file for pattern in _LIGHTNING_SAVES for file in folder.glob(pattern)]:
+        message += f" Below it, Lightning saved {wording.count(len(saves), 'checkpoint')}."
+        fix = f"Name one. The newest is {max(saves, key=lambda file: file.lstat().st_mtime)}."
     elif not (home / "train_results.json").exists() and any(
         (home / file).exists() for file in _OTHER_TRAINERS_RESULTS
     ):

@@ -200,6 +200,15 @@ def test_a_path_that_names_a_file_means_that_file(saved, made, out):
         ckpt.consolidate(file.with_name("model.safetensors"))
 
 
+def test_a_run_of_lightning_points_to_its_newest_file(tmp_path):
+    (folder := tmp_path / "lightning_logs/version_0/checkpoints").mkdir(parents=True)
+    for age, name in enumerate(("b.ckpt", "c.ckpt", "a.ckpt")):
+        (folder / name).touch()
+        os.utime(folder / name, (100 - age, 100 - age))
+    with refused("no-weights", "b.ckpt"):
+        ckpt.consolidate(tmp_path)
+
+
 def test_a_lora_in_a_lightning_file_gives_an_adapter(made, tmp_path, out):
     live = sharded.trained_once(made / "base", "lora").eval()
     file = sharded.save_as_lightning(tmp_path / "run/last.ckpt", live)

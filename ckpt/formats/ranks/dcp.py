@@ -190,15 +190,13 @@ def _described(where: Path, files: dict[str, Path], metadata: dict[str, Any]) ->
         if entry.maker.name != "TensorStorageMetadata":
             continue
         dtype = dtypes.BY_NAME[entry.state["properties"].state[0].name]
-        shape, pieces = tiles.sizes(entry.state["size"]), []
+        pieces = [Tile((0,), LazyTensor(dtype, (0,)))]  # which gives an empty tensor its dtype
         for each in entry.state["chunks"]:
             offsets, sizes = tiles.sizes(each.state["offsets"]), tiles.sizes(each.state["sizes"])
-            values = LazyTensor(dtype, sizes)
-            if values.elements:
+            if 0 not in sizes:
                 chunks[key].append(_Chunk(key, dtype, sizes, stored[key, offsets]))
-                values = chunks[key][-1].lazy()
-            pieces.append(Tile(offsets, values))
-        tensors[str(key)] = tiles.tiled(key, shape, pieces)
+                pieces.append(Tile(offsets, chunks[key][-1].lazy()))
+        tensors[str(key)] = tiles.tiled(key, tiles.sizes(entry.state["size"]), pieces)
     if max((t.size_bytes for t in tensors.values()), default=0) > sum(
         source.size for source in sources.values()
     ):
