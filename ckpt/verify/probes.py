@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 
+from ckpt.processors import without_video
 from ckpt.verify import classes, media, reference
 from ckpt.verify.media import Inputs
 from ckpt.verify.tokenizer import TEXTS
@@ -162,9 +163,9 @@ class Prober:
         return self._process("audio", "audio", self._noise(16_000).numpy() / 4)
 
     def _process(self, kind: str, argument: str, medium: Any) -> Inputs:
-        processor = transformers.AutoProcessor.from_pretrained(
-            self._folder, trust_remote_code=self._trust
-        )
+        # A model's own code decides for itself what it loads.
+        loader = transformers.AutoProcessor if self._trust else without_video(self._folder)
+        processor = loader.from_pretrained(self._folder, trust_remote_code=self._trust)
         if not self.takes_text or not hasattr(processor, "tokenizer"):
             part = "image_processor" if kind == "image" else "feature_extractor"
             return self._known(**getattr(processor, part, processor)(medium, return_tensors="pt"))
