@@ -15,7 +15,7 @@ from ckpt.engine import executor
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, paths
 from ckpt.ops.output import writing
-from ckpt.planning import adapter_files, adapter_repair, base_model, model_files
+from ckpt.planning import adapter_files, adapter_repair, base_model, model_files, qlora
 from ckpt.planning.base_model import BaseModel
 from ckpt.planning.options import OutputOptions, ReadOptions
 from ckpt.store import disk, fingerprint, locate
@@ -23,7 +23,7 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Lineage, Root, Stage
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Note
-from ckpt_trainer.setup import model_name
+from ckpt_trainer.setup import four_bits, model_name
 from ckpt_trainer.setup.run_folder import Claim
 
 CONTINUED = "continued"
@@ -38,6 +38,11 @@ class Origin:
     continued: Stage | None = None
     tokenizer_home: Path | None = None  # where the weights that go on training bring their own
     has_stages: bool = False  # then `model` is their merge, in the run's scratch folder
+    processor_home: Path | None = None  # like `tokenizer_home`, for the settings of images
+    is_in_4_bits: bool = False  # as the config asks, or as the base is stored
+
+    def processor_homes(self, model_folder: Path) -> list[Path]:
+        return [*filter(None, [self.processor_home]), model_folder]
 
 
 def prepare(
@@ -49,6 +54,8 @@ def prepare(
         name = f"{recorded.name}@{recorded.revision}"
     opened = _open(locate.checkpoint(name, "train"), guard)
     base = opened.checkpoint
+    config = four_bits.for_base(config, base.config or {})
+    four_bits.check_installed(config)
     start = Root(base.lasting_name, base.revision, fingerprint.take(opened.tensors))
     if recorded and fingerprint.compare(recorded.fingerprint, start.fingerprint) == "different":
         message = f"{base.name} does not hold the weights that the run was trained on."
@@ -70,6 +77,8 @@ def prepare(
         message = f"{parents} no longer holds the stages that the run was trained on."
         raise CkptError("stage-missing", message, "Copy that folder together with the run.")
 
+    if config.load_in_4bit and claim.is_new and (pinned or not opened.is_dequantized):
+        guard.warn(qlora.erased_by_rounding(opened, pinned))
     model = f"{start.name}@{start.revision}" if start.revision else str(paths.real(base.folder))
     if pinned:
         note(
@@ -83,7 +92,9 @@ def prepare(
         with integrity.during_reads([base]) as damage:
             guard.raise_if_blocking(damage())
     lineage = opened.lineage.then(*(each.stage for each in pinned))
-    return Origin(start, lineage, model, continued, has_stages=bool(pinned))
+    return Origin(
+        start, lineage, model, continued, has_stages=bool(pinned), is_in_4_bits=config.load_in_4bit
+    )
 
 
 def _open(base: Checkpoint, guard: Guard) -> BaseModel:
@@ -102,14 +113,17 @@ def _open(base: Checkpoint, guard: Guard) -> BaseModel:
             f"Merge it first, and train on the result: {wording.command('merge', base.name)}",
         )
     opened = base_model.open_base_model(base, ReadOptions(guard))
-    if opened.is_dequantized:
-        message = f"{base.name} is quantized, and ckpt train takes only plain weights."
+    if opened.is_dequantized and not four_bits.is_stored_so(base.config or {}):
+        message = (
+            f"{base.name} is quantized, and ckpt train takes only plain weights or bitsandbytes' "
+            "4 bits."
+        )
         fix = f"Name the unquantized model, or make one: {wording.command('recover', base.name)}"
         raise CkptError("quantized-base", message, fix)
     if (base.folder / filenames.ADAPTER_CONFIG).exists():
         message = f"{base.name} also holds adapter files, which transformers would load on top."
         raise CkptError("adapter-beside-model", message, "Move them to a folder of their own.")
-    if opened.tensors.keys() != base.tensors.keys():
+    if not opened.tensors.keys() <= base.tensors.keys():
         message = f"The names in {base.name} hold wrappers, so transformers would not load them."
         raise CkptError("key-wrapper", message, wording.command("recover", base.name))
     return opened
@@ -118,12 +132,16 @@ def _open(base: Checkpoint, guard: Guard) -> BaseModel:
 def _pin(config: TrainConfig, opened: BaseModel, parents: Path, guard: Guard, note: Note) -> None:
     """Copy the earlier stages into the run, so that pruning or moving them breaks nothing."""
     specs = [*config.after, *filter(None, [config.continue_from])]
-    read = ReadOptions(guard)
+    # Weights that were rounded once would round back to the same values, and lose the stage.
+    read = ReadOptions(guard, rounds_base=not config.load_in_4bit)
     sources = adapter_repair.open_adapters(specs, "train", read)
     for source in sources:
         for text in source.notes:
             note(text)
     loaded = opened.stages([adapter_repair.usable_source(each, read) for each in sources], read)
+    for each in loaded[: len(loaded) - bool(config.continue_from)]:
+        if each.is_unrounded and config.load_in_4bit:
+            note(f"{each.stage.name} goes on the plain weights, and the sum is rounded to 4 bits.")
     lineage, merged_in = opened.lineage, dict[str, object]()
     for number, each in enumerate(loaded, 1):
         is_continued = config.continue_from and each is loaded[-1]

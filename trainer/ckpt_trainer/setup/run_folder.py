@@ -23,7 +23,7 @@ from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.job import Job, Note
 
 # A resume that changed these would no longer be the same run.
-_FIXED = ("lora", "seed", "shuffle", "new_special_tokens")
+_FIXED = ("lora", "seed", "shuffle", "new_special_tokens", "train_parts")
 _SETUP = (filenames.PARENTS, filenames.TOKENIZED)
 
 
@@ -122,6 +122,8 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
     stages = [(len(each["after"]), bool(each["continue_from"])) for each in (now, saved.config)]
     # As it would be read today: an older run lacks the newer keys.
     then = config_file.overridden({"new_special_tokens": [], **saved.config}, ())
+    if not config.train_parts:  # which `older_runs.as_started` says of a run without that key
+        then["train_parts"] = []
     fixed = [key for key in _FIXED if now[key] != then[key]]
     if stages[0] != stages[1]:
         fixed.append("after or continue_from")
@@ -134,7 +136,8 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
             message,
             "Restore it, or start a new run with `after` or `continue_from`.",
         )
-    ignored = ("output_dir", "after", "continue_from")  # the stages were pinned at the start
+    # The stages were pinned at the start, and a base that is stored in 4 bits needs no setting.
+    ignored = ("output_dir", "after", "continue_from", "load_in_4bit")
     for key, before in then.items():
         if key not in ignored and now.get(key, before) != before:
             note(f"{key} is now {now[key]!r}, and was {before!r}.")
@@ -147,6 +150,7 @@ def reconciled(config: TrainConfig, saved: Training, note: Note) -> TrainConfig:
         model_name_or_path=found(config.model_name_or_path),
         train_file=tuple(map(found, config.train_file)),
         eval_file=tuple(map(found, config.eval_file)),
+        image_folder=config.image_folder and found(config.image_folder),
     )
 
 
