@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ckpt.checks import fit, layer_stacks, models
+from ckpt.checks import fit, layer_stacks, models, quantized
 from ckpt.checks.finding import Finding, finding
 from ckpt.checks.subject import Subject
 from ckpt.formats import values
@@ -14,8 +15,17 @@ from ckpt.model import modelconfig, parameter_map, ties
 def fits_its_class(subject: Subject) -> Iterator[Finding]:
     """Hold the tensors against their class. That costs seconds, so uniform decoders skip it."""
     config, tensors = subject.checkpoint.config or {}, subject.model_tensors
+    if models.is_quantized(tensors):
+        dense, refusal = quantized.dequantized(subject.checkpoint, tensors)
+        if refusal:
+            fix = "Nothing, if its own library loads it."
+            yield replace(refusal, message=f"{refusal.message} So it was not checked.", fix=fix)
+        if dense is None:
+            return
+        tensors = dense.tensors
+        yield from models.gaps(subject, tensors)
     by_names = models.is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors)
-    if by_names or models.is_quantized(tensors):
+    if by_names:
         return
     failures: list[str] = []
     found = fit.of(config, {key: t.shape for key, t in tensors.items()}, failures.append)

@@ -12,14 +12,14 @@ from ckpt.checks.finding import Finding, finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.formats import filenames, jsonfile
 from ckpt.formats.jsonfile import Json
-from ckpt.formats.tensor import Tensors
+from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.model import modelconfig, parameter_map, tokenizer
 
 _MATRIX = re.compile(
     r"(?:\b[qkvo]_proj|(?:gate|up|down)_proj|embed_tokens|lm_head|c_attn|fc[12]|query|dense)\.weight$"
 )
 _QUANTIZED_PARTS = re.compile(
-    "qweight|qzeros|absmax|quant_state|SCB|weight_scale|_packed|_blocks|W_q"
+    r"qweight|qzeros|absmax|quant_state|SCB|weight_scale|_packed|_blocks$|proj_scales$|g_idx$|W_q"
 )
 _WITH_CODE = (
     filenames.CONFIG,
@@ -31,17 +31,22 @@ _UNTIED_UNLESS_SAID = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 
 
 def is_quantized(tensors: Tensors) -> bool:
-    return any(
-        _QUANTIZED_PARTS.search(name)
-        or (name.endswith("weight") and not tensor.dtype.is_plain_float)
+    return any(_is_quantized_part(name, tensor) for name, tensor in tensors.items())
+
+
+def quantized_parts(tensors: Tensors) -> list[str]:
+    """The traces of quantization that are left in a model which is meant to be plain now."""
+    return [
+        name
         for name, tensor in tensors.items()
-    )
+        if _is_quantized_part(name, tensor)
+        or (tensor.dtype.bits <= 8 and "float" in tensor.dtype.name)
+    ]
 
 
-def has_quantized_parts(tensors: Tensors) -> bool:
-    """Whether any trace of quantization is left in a model that is meant to be plain now."""
-    narrow = (t for t in tensors.values() if t.dtype.bits <= 8 and "float" in t.dtype.name)
-    return is_quantized(tensors) or any(narrow)
+def _is_quantized_part(name: str, tensor: LazyTensor) -> bool:
+    is_packed = name.endswith("weight") and not tensor.dtype.is_plain_float
+    return is_packed or bool(_QUANTIZED_PARTS.search(name))
 
 
 def is_uniform(config: Json) -> bool:
@@ -90,10 +95,17 @@ def completeness(subject: Subject) -> Iterator[Finding]:
         )
     elif tensors and _is_far_too_small(config, tensors):
         yield partial(subject, f"only {wording.some(tensors)}")
-    elif is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors):
-        if not is_quantized(tensors) and (absent := absent_by_name(config, tensors)):
+    elif not is_quantized(tensors):  # whose gaps show once it is decoded
+        yield from gaps(subject, tensors)
+
+
+def gaps(subject: Subject, tensors: Tensors) -> Iterator[Finding]:
+    """Report the plain tensors that the names of the others show to be missing."""
+    config = subject.checkpoint.config or {}
+    if is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors):
+        if absent := absent_by_name(config, tensors):
             yield missing(subject, absent)
-    elif "auto_map" in config and not is_quantized(tensors):
+    elif "auto_map" in config:
         inner = [
             name
             for name in layer_stacks.missing_from_one_layer(tensors)
@@ -187,7 +199,8 @@ def _is_far_too_small(config: Json, tensors: Tensors) -> bool:
     ):
         return False
     # Every layer has several matrices of this size. Shared layers and packing still leave one.
-    return 2 * sum(tensor.elements for tensor in tensors.values()) < depth * width * width + 2 * (
+    held = sum(t.elements * (16 if t.dtype.code == "I32" else 1) for t in tensors.values())
+    return 2 * held < depth * width * width + 2 * (
         width * (modelconfig.vocabulary_size(config) or 0)
         if not layer_stacks.stacks(tensors)
         else 0

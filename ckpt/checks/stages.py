@@ -12,6 +12,7 @@ from pathlib import Path
 from ckpt import wording
 from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters.adapter import Adapter
+from ckpt.checks import quantized
 from ckpt.checks.finding import Finding, finding
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, keys, paths
@@ -128,7 +129,12 @@ def check(
         found += _ancestors(each, held, before, base, loaded[index + 1 :])
         found += _other_rounding(each, held, base)
     if base is not None:
-        found += _frozen_in_shards(loaded[0], base) or _named_base(loaded[0], base)
+        first = loaded[0]
+        found += (
+            _frozen_in_shards(first, base)
+            or _rescaled(first, held, base)
+            or _named_base(first, base)
+        )
     return found
 
 
@@ -238,6 +244,14 @@ def _other_rounding(
                     f"Merge all the stages at once, into {held.base.name}.",
                     "warning",
                 )
+
+
+def _rescaled(first: LoadedAdapter, held: Lineage, base: Checkpoint) -> list[Finding]:
+    root = first.ancestry.base if first.ancestry else Root()
+    if fingerprint.compare(root.fingerprint, held.base.fingerprint) != "not-comparable":
+        return []
+    named = first.adapter.config.base or root.name
+    return list(quantized.other_channels(first.checkpoint, named, base))
 
 
 def _named_base(first: LoadedAdapter, base: Checkpoint) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt.formats.dtypes import BF16, F32, DType
+from ckpt.formats.dtypes import BF16, F16, F32, DType
 from ckpt.formats.tensor import LazyTensor, built
 
 Floats = NDArray[np.float32]
@@ -113,6 +113,8 @@ def is_finite(block: memoryview, dtype: DType) -> bool:
 
 def encode(numbers: NDArray[Any], dtype: DType, output: memoryview) -> None:
     """Store numbers in a plain float dtype, rounded as torch rounds: to nearest, ties to even."""
+    if dtype == F16 and numbers.dtype == np.float32 and _encode_float16(numbers, output):
+        return
     if dtype != BF16:
         with np.errstate(over="ignore", invalid="ignore"):
             np.frombuffer(output, dtype.name)[:] = numbers
@@ -126,6 +128,26 @@ def encode(numbers: NDArray[Any], dtype: DType, output: memoryview) -> None:
     np.right_shift(carried, 16, out=stored, casting="unsafe")
     if len(numbers) and np.isnan(numbers.max()):  # whose carry can reach the sign
         stored[np.isnan(numbers)] = 0x7FC0
+
+
+def _encode_float16(numbers: Floats, output: memoryview) -> bool:
+    """Do NumPy's own cast, which has no SIMD, four times faster. False if a value is too large.
+
+    Adding a power of two whose last place is float16's makes the processor round. The sum's low
+    bits are then the mantissa, and the addend brings the exponent along in its own low bits.
+    """
+    sizes = np.abs(numbers)
+    if not len(sizes) or not sizes.max() < 65520:
+        return False
+    addend = np.maximum(sizes, np.float32(2**-14)).view(np.uint32)  # the least normal float16
+    addend >>= 23
+    addend *= np.uint32((1 << 23) + (1 << 10))
+    addend += np.uint32((13 << 23) - (113 << 10))
+    sizes += addend.view(np.float32)
+    signs = np.signbit(numbers).astype(np.uint16)
+    signs <<= 15
+    np.bitwise_or(sizes.view(np.uint32).astype(np.uint16), signs, np.frombuffer(output, np.uint16))
+    return True
 
 
 def cast(source: memoryview, stored: DType, output: memoryview, wanted: DType) -> None:

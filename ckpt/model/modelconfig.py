@@ -88,8 +88,8 @@ def quantization_settings(config: Json) -> Json:
 def dequantized(config: Json, dtype: DType) -> Json:
     plain = copy.deepcopy(config)
     for section in text_sections(plain):
-        section.pop("quantization_config", None)
-        section.pop("_pre_quantization_dtype", None)
+        for key in ("quantization_config", "compression_config", "_pre_quantization_dtype"):
+            section.pop(key, None)
     set_dtype(plain, dtype)
     return plain
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ckpt import wording
 from ckpt.adapters import embedded
 from ckpt.adapters.embedded import Embedded
-from ckpt.checks import contents, finding, models, stages
+from ckpt.checks import contents, finding, models, quantized, stages
 from ckpt.checks.guard import Guard
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.checks.subject import Subject
@@ -22,7 +22,7 @@ from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors
 from ckpt.model import modelconfig, saved_names
 from ckpt.model.draft import Draft
-from ckpt.planning import adapter_repair, bases, pairing, qlora
+from ckpt.planning import adapter_repair, bases, qlora
 from ckpt.planning.apply import Applied, apply_stages
 from ckpt.planning.options import ReadOptions
 from ckpt.store import locate
@@ -49,13 +49,8 @@ class BaseModel:
     @cached_property
     def lineage(self) -> Lineage:
         """The model's lineage, with any LoRA inside it as merged."""
-        tensors = self.tensors
-        if self.schemes:
-            # Under their own names, decoded values would count as other weights than the
-            # original's. So they are compared only with a model of the same scheme.
-            mark = f" ({', '.join(self.schemes)})"
-            tensors = {name + mark if t.reader else name: t for name, t in tensors.items()}
-        own = stages.lineage_of(self.checkpoint, tensors)
+        # Dequantized values would count as different from the original's, and not as unknown.
+        own = stages.lineage_of(self.checkpoint, None if self.is_dequantized else self.tensors)
         return own.then(*(each.stage for each in self.inside))
 
     def stages(self, sources: Sequence[Checkpoint], read: ReadOptions) -> list[LoadedAdapter]:
@@ -80,7 +75,7 @@ def draft_for_checks(base: Checkpoint | None) -> Draft | None:
     if base is None:
         return None
     tensors = embedded.plain_tensors(base)
-    dense, refusal = pairing.dequantized(base, tensors)
+    dense, refusal = quantized.dequantized(base, tensors)
     return (
         None if refusal else Draft.of(base.name, base.config, dense.tensors if dense else tensors)
     )
@@ -101,14 +96,16 @@ def open_base_model(
     guard.check_model(model)
     has_lora = embedded.has_lora(model)
     tensors = model.tensors if has_lora else embedded.plain_tensors(model)
-    dense, refusal = pairing.dequantized(model, tensors)
+    dense, refusal = quantized.dequantized(model, tensors)
     guard.raise_if_blocking(filter(None, [refusal]))
     if dense:
+        guard.raise_if_blocking(models.gaps(Subject(model), dense.tensors))
         config = modelconfig.dequantized(model.config, dense.dtype) if model.config else None
         opened = BaseModel(model, dense.tensors, config, schemes=dense.schemes)
         guard.report.changed.append(
             f"Dequantized {model.name} from {', '.join(dense.schemes)} to {dense.dtype.name}. "
-            "Quantizing the result again loses part of the update."
+            "Quantizing the result again can erase most of an update. To serve it quantized, "
+            "load the adapter unmerged on the quantized base."
         )
     elif not has_lora:
         opened = BaseModel(model, tensors, model.config)

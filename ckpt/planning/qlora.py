@@ -13,7 +13,8 @@ from ckpt.checks.stages import LoadedAdapter, is_unrounded_in
 from ckpt.engine.recipes import Recipe
 from ckpt.engine.results import result_of
 from ckpt.errors import CkptError
-from ckpt.formats import dtypes, quantized
+from ckpt.formats import dtypes
+from ckpt.formats.quantized.decoding import transposed
 from ckpt.formats.quantized.rounding import rounded_to_nf4
 from ckpt.model.draft import Draft
 from ckpt.store.manifest import Quantization
@@ -56,9 +57,9 @@ def round_weights(draft: Draft, rounding: Quantization, adapter_name: str) -> No
     for name in rounding.matrices:
         recipe, is_transposed = draft.recipes[name], name in rounding.transposed
         matrix = result_of(recipe)
-        matrix = quantized.transposed(matrix) if is_transposed else matrix
+        matrix = transposed(matrix) if is_transposed else matrix
         matrix = rounded_to_nf4(matrix, rounding.block_size, dtype)
-        matrix = quantized.transposed(matrix) if is_transposed else matrix
+        matrix = transposed(matrix) if is_transposed else matrix
         draft.recipes[name] = Recipe(matrix, recipe.dtype)
     draft.note(
         f"Rounded {wording.count(len(rounding.matrices), 'matrix', 'matrices')} to NF4 first, as "

@@ -21,6 +21,7 @@ VERSION = 1
 _MATRICES = 256
 _RUNS = 3
 _RUN_LENGTH = 8
+_CODE_BYTES = 24
 
 _NARROW_FORMATS = ((8, -125), (11, -13))  # bf16, fp16: significant bits, and where subnormals start
 _TOLERATED_SHARE = 0.002
@@ -35,12 +36,16 @@ def take(tensors: Tensors) -> Json:
         if f"{name}.absmax" not in tensors  # 4-bit codes, which may be packed into floats
     ]
     picked = sorted(sorted(eligible, key=_number)[:_MATRICES])
-    return {"version": VERSION, "samples": {name: _sample(name, tensors[name]) for name in picked}}
+    taken = {"version": VERSION, "samples": {name: _sample(name, tensors[name]) for name in picked}}
+    return taken | {"codes": codes} if (codes := _codes(tensors)) else taken
 
 
 def compare(first: Json | None, second: Json | None) -> Verdict:
     if not first or not second or {first["version"], second["version"]} != {VERSION}:
         return "not-comparable"
+    codes, other_codes = first.get("codes", {}), second.get("codes", {})
+    if any(codes[key] != other_codes[key] for key in codes.keys() & other_codes.keys()):
+        return "different"
     ours, theirs = first["samples"], second["samples"]
     shared = ours.keys() & theirs.keys()
     if not shared or 2 * len(shared) < max(len(ours), len(theirs)):
@@ -56,6 +61,25 @@ def compare(first: Json | None, second: Json | None) -> Verdict:
         return "different"
     changed = max(disagreement) > 0.25 or sum(disagreement) / len(disagreement) > _TOLERATED_SHARE
     return "different" if changed else "same"
+
+
+def _codes(tensors: Tensors) -> dict[str, str]:
+    """A few bytes of each quantized matrix, which only a model in the same layout is held to."""
+    quantized = [
+        name
+        for name, tensor in tensors.items()
+        if len(tensor.shape) >= 2 and tensor.size_bytes >= _CODE_BYTES
+        if name.endswith(("weight", "_packed", "_blocks"))
+        if not tensor.dtype.is_plain_float or f"{name}.absmax" in tensors
+    ]
+    codes = {}
+    for name in sorted(sorted(quantized, key=_number)[:_MATRICES]):
+        tensor = tensors[name]
+        kind = "fp4" if f"{name}.quant_state.bitsandbytes__fp4" in tensors else tensor.dtype.code
+        start = _number(name) % (tensor.size_bytes - _CODE_BYTES + 1)
+        key = f"{name} {kind} {'x'.join(map(str, tensor.shape))}"
+        codes[key] = base64.b64encode(tensor.read(start, _CODE_BYTES)).decode()
+    return codes
 
 
 def _number(text: str) -> int:

@@ -18,7 +18,8 @@ from ckpt.verify.interface import Stage
 
 FILE = "config.json"
 _LOAD_OPTION = re.compile(
-    r"quantization_config|configuration_files|_?(attn|experts)_implementation(_internal)?"
+    r"(quantization|compression)_config|configuration_files"
+    r"|_?(attn|experts)_implementation(_internal)?"
 )
 # The tensors settle these, and they are compared themselves.
 _SHOWN_BY_TENSORS = ("vocab_size", "tie_word_embeddings")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from ckpt.verify import deferred, quantized, settings, weight_files
+from ckpt.verify import deferred, quantized, weight_files
 from ckpt.verify.deferred import Deferred
 from ckpt.verify.weight_files import Tensors
 
@@ -38,7 +38,7 @@ class Loaded:
 
 def load(folder: Path, cls: Any, config: Any) -> Loaded:
     tensors = weight_files.read_model(folder)
-    if scheme := settings.read(folder / "config.json").get("quantization_config"):
+    if scheme := quantized.settings_of(folder, tensors):
         tensors = quantized.dequantize(tensors, scheme, _conv1d_weights(cls, config))
     model, info = from_tensors(cls, config, tensors)
     mismatched = {each if isinstance(each, str) else each[0] for each in info["mismatched_keys"]}
@@ -54,7 +54,11 @@ def load(folder: Path, cls: Any, config: Any) -> Loaded:
         unused = set(info["unexpected_keys"]) & tensors.keys()
     read_small_tensors(model)
     dtype = weight_files.main_dtype(tensors)
-    left = {key: tensors[key] for key in sorted(unused)}
+    left = {
+        key: tensors[key]
+        for key in sorted(unused)
+        if not quantized.is_made_up(key, tensors[key], scheme)
+    }
     return Loaded(model.eval(), dtype, stored, missing, tensors, left, folder)
 
 

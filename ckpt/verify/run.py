@@ -48,7 +48,8 @@ def check_possible(base: Path, stages: Sequence[Stage], *, trust_remote_code: bo
             raise unavailable(
                 f"--verify loads the base in transformers, which cannot read {base} as it is."
             )
-        if (method := quantized.method(raw)) not in (None, *quantized.METHODS):
+        method = quantized.settings_of(base, tensors).get("quant_method")
+        if method not in (None, *quantized.METHODS):
             raise unavailable(f"--verify cannot decode {base}, which is quantized with {method}.")
         name = next(iter(classes.acceptable(raw, stages)), None)
         classes.check_available(base, raw, name, trust_remote_code)
@@ -132,6 +133,7 @@ def _verify(
     prober = Prober(merged.model, output, tokenizers.output, trust)
     result = compare_models(merged, original, bare, stages, prober.groups(prompts))
     remarks = [*_repair_remarks(stages), *tokenizers.remarks, *prober.remarks, *result.remarks]
+    remarks += quantized.remarks(quantized.settings_of(base, weight_files.read_model(base)))
     if tokenizers.output is None and prober.takes_text:
         instead = "and not on the prompts" if prompts else "and not on text"
         remarks.append(f"Without a tokenizer, the models ran on random tokens {instead}.")

@@ -154,14 +154,6 @@ def test_an_fp8_weight_without_its_scale_is_refused(base, adapter, out):
         ckpt.merge(adapter, output=out)
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_packed_methods_are_refused_by_name(method, base, adapter, out):
-    tiny.rename_tensors(base, lambda name: name.replace("proj.weight", "proj.qweight"))
-    tiny.edit_json(base / "config.json", quantization_config={"quant_method": method})
-    with refused("quantized-base", f"{method}.*unquantized model"):
-        ckpt.merge(adapter, output=out)
-
-
 def test_an_adapter_from_the_plain_model_merges_into_its_quantized_copy(base, tmp_path, out):
     settings = training.settings(tmp_path, base) | {"max_steps": 3}
     run = ckpt_trainer.train(settings).output_dir
