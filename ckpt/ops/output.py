@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ckpt.adapters import adapter
 from ckpt.checks import integrity
 from ckpt.checks.guard import Guard
 from ckpt.engine import executor
@@ -55,6 +56,12 @@ def writing(
     inputs.folders.clear()  # whatever happens to them now
 
 
+def read_back(written: executor.Written, target: Path) -> adapter.Adapter:
+    """Open the adapter that was just written, for its id and for a check of where it fits."""
+    staged = replace(Checkpoint.at(written.staging.path), name=str(target))
+    return adapter.read(staged, with_sides=False)
+
+
 def _is_read_through(folder: Path, target: Path) -> bool:
     if paths.real(folder).is_relative_to(target):
         return True
@@ -75,7 +82,10 @@ def _belongs_to_a_run(folder: Path) -> bool:
 def _beside(source: Checkpoint, label: str) -> Path:
     if source.snapshot:
         return Path(f"{source.lasting_name.rpartition('/')[2]}-{label}")
-    home = source.home if source.home.name not in ("", "..") else paths.real(source.home)
+    home = source.home
+    if source.weights in home.parents:  # verl keeps the config in a subfolder of the shards
+        home = home.parent
+    home = home if home.name not in ("", "..") else paths.real(home)
     if home.name.startswith("checkpoint-"):
         # Trainer takes anything named checkpoint-N* for its own, and rotates it away.
         return home.with_name(f"{label}-{home.name}")
