@@ -23,7 +23,7 @@ def fits_its_class(subject: Subject) -> Iterator[Finding]:
         if dense is None:
             return
         tensors = dense.tensors
-        yield from models.gaps(subject, tensors)
+        yield from quantized.faults(subject.checkpoint, dense)
     by_names = models.is_uniform(config) and "model.layers" in layer_stacks.stacks(tensors)
     if by_names:
         return

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 from ckpt import wording
 from ckpt.adapters import embedded
-from ckpt.checks import models
+from ckpt.checks import fit, models
 from ckpt.checks.finding import Finding, finding
+from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import paths, quantized, values
+from ckpt.formats.jsonfile import Json
 from ckpt.formats.quantized import Dense
 from ckpt.formats.quantized.decoding import transposed
 from ckpt.formats.source import read_text
@@ -37,12 +39,42 @@ def dequantized(base: Checkpoint, tensors: Tensors) -> tuple[Dense | None, Findi
     dense = quantized.dequantize(base.name, tensors, settings)
     if left := models.quantized_parts(dense.tensors):
         if method or dense.schemes or any(n.endswith((".qweight", "_packed")) for n in left):
-            return None, _refusal(base, f"in a way that nothing explains ({wording.some(left)})")
+            how = f"with {method}" if method else "in an unknown way"
+            return None, _refusal(base, f"{how}, and nothing explains {wording.some(left)}")
         return None, None  # it may only keep some integers, and an update to those is refused later
     fitted = _fitted_to_class(base, dense)
     if fitted is None:
         return None, _refusal(base, "in layers that only its own code can tell from GPT-2's Conv1D")
     return fitted, None
+
+
+def faults(base: Checkpoint, dense: Dense) -> Iterator[Finding]:
+    """Report what is missing or misshapen, which the stored tensors alone do not show."""
+    config, shapes = base.config or {}, {name: t.shape for name, t in dense.tensors.items()}
+    yield from models.gaps(Subject(base), dense.tensors)
+    sizes = {size for name in dense.decoded for size in shapes[name]}
+    if not _are_usual(config, sizes) and (found := fit.of(config, shapes, lambda _: None)):
+        yield from fit.misshapen(base.name, found)
+
+
+def _are_usual(config: Json, sizes: set[int]) -> bool:
+    """Whether the config of a well-known decoder explains these sizes, without transformers."""
+    hidden, inner, heads = (
+        config.get(key) for key in ("hidden_size", "intermediate_size", "num_attention_heads")
+    )
+    if not (models.is_uniform(config) and type(hidden) is type(inner) is type(heads) is int):
+        return False
+    head = config.get("head_dim") or hidden // max(1, heads)
+    others = sizes - {hidden, inner, 2 * inner}
+    return type(head) is int and head > 0 and all(size % head == 0 for size in others)
+
+
+def comparable(model: Checkpoint) -> tuple[Tensors, tuple[str, ...]]:
+    """A model's tensors to compare with another's, and a note if they are quantized."""
+    dense, refusal = (None, None) if model.kind == "adapter" else dequantized(model, model.tensors)
+    if dense:
+        return dense.tensors, (f"{model.name} was decoded from {', '.join(dense.schemes)}.",)
+    return model.tensors, (f"{refusal.message} Its codes are compared.",) if refusal else ()
 
 
 def _refusal(base: Checkpoint, how: str) -> Finding:

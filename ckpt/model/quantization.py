@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from ckpt import wording
 from ckpt.errors import damaged
-from ckpt.formats import filenames, jsonfile
+from ckpt.formats import filenames, jsonfile, tensor
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.source import read_text
 from ckpt.model import modelconfig
@@ -16,6 +17,8 @@ from ckpt.store.checkpoint import Checkpoint
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _OLDER_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 _RECIPE = "recipe.yaml"  # llm-compressor's steps
+# What quantizers leave beside a model. Loaders would take the dense one to be quantized by these.
+FILES = (*_SETTINGS_FILES, _RECIPE, "quant_log.csv")
 _RESCALING_STEP = re.compile(r"\b(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant)\w*Modifier")
 
 
@@ -42,6 +45,26 @@ def _check_agreement(model: Checkpoint, file: str, config: Json, own: Json) -> N
     for key in ("bits", "group_size", "checkpoint_format"):
         if None not in (config.get(key), own.get(key)) and config[key] != own[key]:
             raise damaged(model.name, f"{filenames.CONFIG} and {file} disagree on its {key}")
+
+
+def summary(model: Checkpoint) -> str | None:
+    """Say what a quantized model decodes to. Its stored tensors' sizes count codes and scales."""
+    from ckpt.formats import quantized  # only here, because NumPy takes longer than `inspect`
+
+    found = settings(model)
+    if layout := quantized.unreadable_layout(model.name, found, model.tensors):
+        return f"It is quantized with {layout}. ckpt cannot decode that."
+    if model.snapshot and model.snapshot.remote_weights:  # of which only the headers were fetched
+        return "It is quantized in a layout that ckpt decodes."
+    dense = quantized.dequantize(model.name, model.tensors, found)
+    if not dense.schemes:
+        return None
+    held = tensor.distinct(dense.tensors)
+    count, size = sum(t.elements for t in held), wording.size(sum(t.size_bytes for t in held))
+    return (
+        f"Decoded from {', '.join(dense.schemes)}, it has {count:,} parameters, which take {size} "
+        f"in {dense.dtype.name}."
+    )
 
 
 def rescaled_by(model: Checkpoint) -> str | None:

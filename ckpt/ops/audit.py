@@ -104,7 +104,10 @@ def _line_up(
         tensor = merged.get(
             name if name in merged else in_memory.get(parameters.translate(name), "")
         )
-        if tensor is None:
+        packed = (f"{name}_packed", f"{name}_blocks", f"{name.removesuffix('weight')}qweight")
+        if tensor is None and any(key in merged for key in packed):
+            faults.append(Fault(name, "it is quantized, so it cannot be compared"))
+        elif tensor is None:
             needed = parameters.expected.keys() - parameters.optional
             is_unused = needed and parameters.translate(name) not in needed
             owners = [group[0] for group in parameters.ties if name in group[1:]]

@@ -99,7 +99,7 @@ def open_base_model(
     dense, refusal = quantized.dequantized(model, tensors)
     guard.raise_if_blocking(filter(None, [refusal]))
     if dense:
-        guard.raise_if_blocking(models.gaps(Subject(model), dense.tensors))
+        guard.raise_if_blocking(quantized.faults(model, dense))
         config = modelconfig.dequantized(model.config, dense.dtype) if model.config else None
         opened = BaseModel(model, dense.tensors, config, schemes=dense.schemes)
         guard.report.changed.append(

@@ -50,7 +50,7 @@ def awq(key: str, tensors: Tensors, _settings: dict[str, Any]) -> Decoded | None
     stem, (inputs, words) = key.removesuffix("qweight"), tensors[key].shape
 
     def unpacked(name: str) -> torch.Tensor:
-        fields = _fields(whole(tensors[stem + name]), 4, 8 * words).unflatten(1, (words, 8))
+        fields = _fields(whole(tensors[stem + name]), 4, 8 * words).reshape(-1, words, 8)
         return fields[..., torch.tensor(_AWQ_COLUMNS).argsort()].flatten(1)
 
     def compute() -> torch.Tensor:

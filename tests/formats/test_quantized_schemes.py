@@ -81,7 +81,7 @@ ALTERATIONS = {
 
 @pytest.mark.parametrize("scheme", EVERY)
 def test_a_lost_or_altered_part_is_never_decoded(scheme):
-    whole, _ = encoded(scheme)
+    whole, meant = encoded(scheme)
     for name in whole.keys() - {"norm"}:
         changed = [
             whole | {name: alter(whole[name]).contiguous()} for alter in ALTERATIONS.values()
@@ -93,8 +93,8 @@ def test_a_lost_or_altered_part_is_never_decoded(scheme):
                 left = decoded(stored, EVERY[scheme].settings)
             except ckpt.CkptError as error:
                 assert error.code == "file-corrupt"
-            else:  # without its codes it is no matrix, and what is left of it is refused
-                assert left.keys() == stored.keys() - {"norm"} and name not in stored
+            else:  # what is left over, or has another shape than the config's, is refused later
+                assert all(not t.reader or t.shape != meant.shape for t in left.values())
 
 
 @pytest.mark.parametrize("scheme", EVERY)

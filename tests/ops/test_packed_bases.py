@@ -186,6 +186,15 @@ def test_a_damaged_base_gives_a_finding(scheme, fault, code, base, adapter, out)
     assert not out.exists()
 
 
+def test_codes_that_decode_to_another_shape_are_refused(base, adapter, out):
+    quantize(base, LINEAR["int8"])
+    name = f"{LAYER}.mlp.down_proj.weight"
+    add_tensors(base, {name: tiny.read_tensors(base)[name][:, 1:]})
+    (fault,) = ckpt.validate(base).findings
+    with refused(fault.code, "64 ?. ?95"):
+        ckpt.merge(adapter, output=out)
+
+
 def test_settings_that_disagree_are_not_chosen_between(base, adapter, out):
     quantize(base, LINEAR["gptq-4"])
     (base / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))

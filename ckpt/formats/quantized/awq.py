@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.quantized import decoding, gptq
 from ckpt.formats.quantized.decoding import Bytes, Words
-from ckpt.formats.quantized.scheme import Matrix, part, positive
+from ckpt.formats.quantized.scheme import Matrix, expect, part, positive
 from ckpt.formats.tensor import Tensors
 from ckpt.formats.values import Floats
 
@@ -31,6 +31,7 @@ def find(name: str, tensors: Tensors, settings: Json) -> Matrix | None:
     zeros = part(tensors, f"{module}.qzeros", (count, eights), "I32")
     scales = part(tensors, f"{module}.scales", (count, 8 * eights))
     size = gptq.group_size({"group_size": 128} | settings, width, count)
+    expect(width, count * size, "inputs")
 
     # A row here is a column of words, which is eight rows of the matrix.
     def load(rows: range) -> tuple[Words, Bytes, Floats]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt.errors import CkptError
 from ckpt.formats import values
 from ckpt.formats.dtypes import DType
 from ckpt.formats.quantized.scheme import Matrix, ceil_div
@@ -39,13 +40,19 @@ def lazy(matrix: Matrix, dtype: DType) -> LazyTensor:
         assert start % width == len(buffer) % width == 0
         first, skipped = divmod(start // width, length)
         stop = ceil_div((start + len(buffer)) // width, length)
-        with np.errstate(all="ignore"):  # a damaged scale is reported as the NaN that it gives
+        with np.errstate(all="ignore"):  # what a damaged scale gives is reported below
             for tile in matrix.decode(range(first, stop)) if len(buffer) else ():
                 numbers = tile.reshape(-1)[skipped : skipped + len(buffer) // width]
                 if matrix.rounded_to and matrix.rounded_to != dtype:
                     numbers = values.rounded(numbers, matrix.rounded_to)
-                values.encode(numbers, dtype, buffer[: len(numbers) * width])
-                buffer, skipped = buffer[len(numbers) * width :], 0
+                filled = buffer[: len(numbers) * width]
+                buffer, skipped = buffer[len(filled) :], 0
+                values.encode(numbers, dtype, filled)
+                if not values.is_finite(filled, dtype):
+                    message = (
+                        f"The quantized {matrix.name} decodes to NaN or infinity in {dtype.name}."
+                    )
+                    raise CkptError("tensor-nonfinite", message, "Use a sound copy of the model.")
         assert not len(buffer), "read past the end of a tensor"
 
     return LazyTensor(dtype, matrix.shape, reader=read)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.quantized import decoding
-from ckpt.formats.quantized.decoding import Bytes, Groups, Words
+from ckpt.formats.quantized.decoding import Bytes, Words
 from ckpt.formats.quantized.scheme import Matrix, ceil_div, part, positive
 from ckpt.formats.tensor import LazyTensor, Tensors
 from ckpt.formats.values import Floats
@@ -67,7 +67,7 @@ def find(name: str, tensors: Tensors, settings: Json) -> Matrix | None:
     return Matrix(f"{module}.weight", "GPTQ", (height, width), parts, width, decode)
 
 
-def group_size(settings: Json, width: int, count: int) -> Groups:
+def group_size(settings: Json, width: int, count: int) -> int:
     """The size that the settings give, where -1 is a whole row. It must make `count` groups."""
     size = width if settings["group_size"] == -1 else positive(settings["group_size"])
     if ceil_div(width, size) != count:

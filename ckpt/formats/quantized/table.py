@@ -63,7 +63,7 @@ REFUSED = (
         "The codes are packed in another way.",
         "gptq",
         lambda settings, _: (
-            settings["bits"] not in gptq.BITS
+            settings.get("bits", 4) not in gptq.BITS
             or (settings.get("pack_dtype") or "int32") not in ("int32", "torch.int32")
         ),
     ),
