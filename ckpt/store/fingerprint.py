@@ -4,6 +4,7 @@ It survives resharding, another file format and a cast. It does not survive a me
 """
 
 import base64
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ _RUNS = 3
 _RUN_LENGTH = 8
 _CODE_BYTES = 24
 
+_CONNECTIONS = 16
 _NARROW_FORMATS = ((8, -125), (11, -13))  # bf16, fp16: significant bits, and where subnormals start
 _TOLERATED_SHARE = 0.002
 _GROWABLE_MATRICES = 2  # an embedding and a head, after a resized vocabulary
@@ -36,8 +38,12 @@ def take(tensors: Tensors) -> Json:
         if f"{name}.absmax" not in tensors  # 4-bit codes, which may be packed into floats
     ]
     picked = sorted(sorted(eligible, key=_number)[:_MATRICES])
-    taken = {"version": VERSION, "samples": {name: _sample(name, tensors[name]) for name in picked}}
-    return taken | {"codes": codes} if (codes := _codes(tensors)) else taken
+    is_remote = any(extent.is_remote for name in picked for extent in tensors[name].extents)
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:  # each sample is then a round trip
+        each = pool.map if is_remote else map
+        samples = dict(zip(picked, each(lambda n: _sample(n, tensors[n]), picked), strict=True))
+        codes = dict(each(lambda n: _codes(n, tensors), _quantized(tensors)))
+    return {"version": VERSION, "samples": samples} | ({"codes": codes} if codes else {})
 
 
 def compare(first: Json | None, second: Json | None) -> Verdict:
@@ -63,23 +69,23 @@ def compare(first: Json | None, second: Json | None) -> Verdict:
     return "different" if changed else "same"
 
 
-def _codes(tensors: Tensors) -> dict[str, str]:
-    """A few bytes of each quantized matrix, which only a model in the same layout is held to."""
-    quantized = [
+def _quantized(tensors: Tensors) -> list[str]:
+    eligible = [
         name
         for name, tensor in tensors.items()
         if len(tensor.shape) >= 2 and tensor.size_bytes >= _CODE_BYTES
         if name.endswith(("weight", "_packed", "_blocks"))
         if not tensor.dtype.is_plain_float or f"{name}.absmax" in tensors
     ]
-    codes = {}
-    for name in sorted(sorted(quantized, key=_number)[:_MATRICES]):
-        tensor = tensors[name]
-        kind = "fp4" if f"{name}.quant_state.bitsandbytes__fp4" in tensors else tensor.dtype.code
-        start = _number(name) % (tensor.size_bytes - _CODE_BYTES + 1)
-        key = f"{name} {kind} {'x'.join(map(str, tensor.shape))}"
-        codes[key] = base64.b64encode(tensor.read(start, _CODE_BYTES)).decode()
-    return codes
+    return sorted(sorted(eligible, key=_number)[:_MATRICES])
+
+
+def _codes(name: str, tensors: Tensors) -> tuple[str, str]:
+    """A few bytes of a quantized matrix, under a key that only the same layout has."""
+    tensor = tensors[name]
+    kind = "fp4" if f"{name}.quant_state.bitsandbytes__fp4" in tensors else tensor.dtype.code
+    sample = tensor.read(_number(name) % (tensor.size_bytes - _CODE_BYTES + 1), _CODE_BYTES)
+    return f"{name} {kind} {'x'.join(map(str, tensor.shape))}", base64.b64encode(sample).decode()
 
 
 def _number(text: str) -> int:
