@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIMULATED := $(BIN)/python -m fixtures.simulated_gpu $(BIN)/python
 
-.PHONY: demo test test-cpu test-simulated-gpu test-gpu test-elastic test-oldest fuzz lint bench
+.PHONY: demo test test-cpu test-simulated-gpu test-slow test-gpu test-elastic test-oldest fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python -m fixtures.demo
@@ -12,10 +12,14 @@ demo: $(READY)
 test: test-cpu test-simulated-gpu
 
 test-cpu: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not gpu"
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not gpu and not slow"
 
 test-simulated-gpu: $(READY)
-	$(SIMULATED) -m pytest -q -n 2 -m gpu -rs
+	$(SIMULATED) -m pytest -q -n 2 -m "gpu and not slow" -rs
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "slow and not gpu"
+	$(SIMULATED) -m pytest -q -n 2 -m "slow and gpu" -rs
 
 test-gpu: $(READY)
 	@$(BIN)/python -m benchmarks.gpu_report

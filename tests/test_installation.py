@@ -7,14 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
-from fixtures import tiny
+from fixtures import tiny, training
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_merge_works_when_installed_from(source, adapter, tmp_path, out):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_merging_and_training_work_when_installed_from(source, base, adapter, tmp_path, out):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     if source == "wheel":
@@ -40,3 +41,7 @@ def test_merge_works_when_installed_from(source, adapter, tmp_path, out):
     assert tiny.load(out).config.model_type == "llama"
     for target in ("vllm", "llama.cpp"):  # whose lists of architectures are data files
         subprocess.run([site / "bin/ckpt", "validate", out, "--for", target, "--quick"], **options)
+    config = training.settings(tmp_path, base) | {"max_steps": 2, "warmup_steps": 0}
+    (tmp_path / "sft.yaml").write_text(yaml.safe_dump(config))
+    subprocess.run([site / "bin/ckpt", "train", "sft.yaml"], **options)
+    assert (tmp_path / "run/checkpoint-2/adapter_model.safetensors").exists()

@@ -87,6 +87,8 @@ def test_every_command_takes_it(method, base, tmp_path, out):
     assert not ckpt.diff(base, base, with_adapters=[adapter]).audit.ok
     with refused("stack-inexact", "not LoRA"):
         ckpt.stack(adapter, output=tmp_path / "stacked")
+    with refused("blend-inexact", "not LoRA"):
+        ckpt.blend(adapter, weights=[0.5], output=tmp_path / "blended")
 
     tiny.rename_tensors(adapter, lambda name: f"module.{name}")
     ckpt.recover(adapter, output=tmp_path / "recovered")

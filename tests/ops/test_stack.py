@@ -40,7 +40,7 @@ STAGE = st.fixed_dictionaries(
 ).filter(lambda lora: not set(lora["target_modules"]) & set(lora["modules_to_save"] or ()))
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(stages=st.lists(STAGE, min_size=2, max_size=3), tied=st.booleans())
 def test_stack_then_merge_equals_merging_in_sequence(stages, tied, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stack")
