@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,11 +16,14 @@ from ckpt.checks import contents
 from ckpt.checks.finding import Finding, from_error
 from ckpt.checks.subject import Subject
 from ckpt.formats import scan, values
+from ckpt.formats.checksums import Crc
+from ckpt.formats.dtypes import DType
 from ckpt.formats.ranks import shards as shard_errors
 from ckpt.formats.ranks.shards import Member, Shards
-from ckpt.formats.source import Source
+from ckpt.formats.source import Source, listening
 from ckpt.formats.tensor import LazyTensor
 
+_THREADS = 4
 _SAMPLE = 32
 _COPY_SAMPLE_BYTES = 4096
 
@@ -28,30 +35,65 @@ def weights(subject: Subject) -> Iterator[Finding]:
 
 def check(shards: Shards, *, with_adam: bool) -> Iterator[Finding]:
     """One pass over the stored tensors, for their CRCs and for values that are not finite."""
+    with during_reads(shards, with_adam=with_adam) as findings:
+        yield from findings()
+
+
+@contextlib.contextmanager
+def during_reads(shards: Shards, *, with_adam: bool) -> Iterator[Callable[[], Iterator[Finding]]]:
+    """Check what the block reads anyway. The function reads the rest, and gives the findings."""
     by_file: dict[Source, list[Member]] = defaultdict(list)
-    for member in shards.members(with_adam):
+    for member in dict.fromkeys(shards.members(with_adam)):
         assert member.extent.source is not None
         by_file[member.extent.source].append(member)
-    scans = {source.path: _scan(source, members) for source, members in by_file.items()}
-    if damaged := {path: each for path, each in scans.items() if each.damaged}:
+    files = [_RankFile(source, members) for source, members in by_file.items()]
+    with contextlib.ExitStack() as stack:
+        for file in files:
+            stack.enter_context(listening(file.source, file.offer))
+        yield lambda: _findings(shards, files, with_adam)
+
+
+class _RankFile:
+    """What the stored tensors of one file have shown so far."""
+
+    def __init__(self, source: Source, members: list[Member]) -> None:
+        self.source, self.is_finite = source, True
+        self._members = sorted(members, key=lambda member: member.extent.offset)
+        self._starts = [member.extent.offset for member in self._members]
+        self._crcs = [Crc(source, member.extent.span) for member in self._members]
+
+    def offer(self, offset: int, data: memoryview) -> None:
+        index = bisect.bisect_right(self._starts, offset) - 1
+        extent, dtype, _ = self._members[index]
+        is_inside = offset in extent.span and offset + len(data) <= extent.span.stop
+        # A read that cuts a value in two is not counted, so that value is read again whole.
+        if is_inside and not any(n * 8 % dtype.bits for n in (offset - extent.offset, len(data))):
+            self._crcs[index].offer(offset, data)
+            self._search(dtype, offset, data)
+
+    def finish(self) -> scan.Scan:
+        damaged = []
+        for (extent, dtype, recorded), crc in zip(self._members, self._crcs, strict=True):
+            if crc.finish(functools.partial(self._search, dtype)) != recorded and recorded:
+                damaged.append(f"the tensor at byte {extent.offset:,}")
+        return scan.Scan(damaged=damaged)
+
+    def _search(self, dtype: DType, _offset: int, data: memoryview) -> None:
+        if dtype.bits >= 8 and "float" in dtype.name and not values.is_finite(data, dtype):
+            self.is_finite = False
+
+
+def _findings(shards: Shards, files: list[_RankFile], with_adam: bool) -> Iterator[Finding]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        scans = list(zip(files, pool.map(_RankFile.finish, files), strict=True))
+    if damaged := {file.source.path: each for file, each in scans if each.damaged}:
         yield from contents.scan_findings(damaged)
         return
     nonfinite = []
-    if any(each.nonfinite for each in scans.values()):
+    if not all(file.is_finite for file in files):
         named = {shards.files[0].parent: _nonfinite_by_name(shards, with_adam)}
         nonfinite = list(contents.scan_findings(named))
     yield from nonfinite or itertools.chain(_masters_match(shards), _copies_match(shards))
-
-
-def _scan(source: Source, members: list[Member]) -> scan.Scan:
-    tensors = {
-        f"the tensor at byte {extent.offset:,}": LazyTensor(
-            dtype, (extent.length * 8 // dtype.bits,), (extent,)
-        )
-        for extent, dtype, _ in members
-    }
-    crcs = {member.extent: member.crc for member in members if member.crc}
-    return scan.scan(source, tensors, crcs, with_hash=False)
 
 
 def _nonfinite_by_name(shards: Shards, with_adam: bool) -> scan.Scan:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import threading
-import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
+from zlib_ng import zlib_ng
 
-from ckpt.formats.source import Source
+from ckpt.formats.source import Listener, Source
 
 HASH_ALGORITHM = "xxh3_128"
 new_hash = xxhash.xxh3_128
@@ -18,25 +19,41 @@ _EARLY_BYTES = 64 << 20  # how much may arrive ahead of its turn
 
 
 class Crc:
-    """CRC-32, with the interface of a hash."""
+    """The CRC-32 of one stretch of a file, from pieces that threads offer in any order.
 
-    def __init__(self, value: int = 0) -> None:
-        self._value = value
+    Unlike hashes, the pieces' CRCs can be joined afterwards, so no bytes have to wait.
+    """
 
-    def update(self, data: bytes | memoryview) -> None:
-        self._value = zlib.crc32(data, self._value)
+    def __init__(self, source: Source, span: range) -> None:
+        self._source, self._span = source, span
+        self._pieces: dict[int, tuple[int, int]] = {}  # by offset: where it ends, and its CRC
 
-    def hexdigest(self) -> str:
-        return f"{self._value:08x}"
+    def offer(self, offset: int, data: memoryview) -> None:
+        if offset in self._span and len(data):
+            inside = data[: self._span.stop - offset]
+            self._pieces[offset] = offset + len(inside), zlib_ng.crc32(inside)
+
+    def finish(self, on_read: Listener | None = None) -> int:
+        """Read what was not offered, and show that to `on_read` too."""
+        value, position, end = 0, self._span.start, self._span.stop
+        for start, (stop, crc) in (*sorted(self._pieces.items()), (end, (end, 0))):
+            if start < position:  # it overlaps an earlier piece
+                continue
+            for offset, block in _blocks(self._source, range(position, start)):
+                value = zlib_ng.crc32(block, value)
+                if on_read:
+                    on_read(offset, block)
+            value, position = zlib_ng.crc32_combine(value, crc, stop - start), stop
+        return value
 
 
 class Checksum:
-    """The checksum of one stretch of a file, from pieces that threads offer in any order.
+    """The hash of one stretch of a file, from pieces that threads offer in any order.
 
     What is never offered, or comes too late, is read here.
     """
 
-    def __init__(self, source: Source, span: range, algorithm: Crc | xxhash.xxh3_128) -> None:
+    def __init__(self, source: Source, span: range, algorithm: xxhash.xxh3_128) -> None:
         self._source, self._algorithm = source, algorithm
         self._position, self._end = span.start, span.stop
         self._early: dict[int, bytes] = {}
@@ -67,15 +84,22 @@ class Checksum:
             self._add(first, memoryview(self._early.pop(first)))
 
     def _read_up_to(self, offset: int) -> None:
-        for start in range(self._position, min(offset, self._end), _BLOCK_BYTES):
-            with self._source.open() as file:
-                file.seek(start)
-                self._add(start, memoryview(file.read(min(_BLOCK_BYTES, offset - start))))
+        for start, block in _blocks(self._source, range(self._position, min(offset, self._end))):
+            self._add(start, block)
 
     def _add(self, offset: int, data: memoryview) -> None:
         new = data[self._position - offset : max(0, self._end - offset)]
         self._algorithm.update(new)
         self._position += len(new)
+
+
+def _blocks(source: Source, span: range) -> Iterator[tuple[int, memoryview]]:
+    """Read a stretch past any listeners. Each block is valid until the next."""
+    buffer = memoryview(bytearray(min(_BLOCK_BYTES, len(span))))
+    for start in span[::_BLOCK_BYTES]:
+        block = buffer[: span.stop - start]
+        source.fill(block, start)
+        yield start, block
 
 
 def file_hash(source: Source) -> str:

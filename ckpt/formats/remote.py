@@ -57,7 +57,7 @@ class RemoteSource(Source):
     def open(self) -> Iterator[io.BufferedReader]:
         yield io.BufferedReader(_Cursor(self), _HEAD_BYTES)
 
-    def _fill(self, buffer: memoryview, offset: int) -> None:
+    def fill(self, buffer: memoryview, offset: int) -> None:
         if offset + len(buffer) > self.size:
             raise changed(self._url)
         if offset + len(buffer) <= _HEAD_BYTES:  # which every reader looks at first
@@ -177,7 +177,7 @@ class _Cursor(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         part = memoryview(buffer)[: max(0, self._source.size - self._position)]
         if len(part):
-            self._source._fill(part, self._position)
+            self._source.fill(part, self._position)
         self._position += len(part)
         return len(part)
 

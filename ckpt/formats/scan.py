@@ -93,7 +93,7 @@ class _Sums:
         self._tensors, self._expected = tensors, crcs
         self._hash = Checksum(source, range(source.size), new_hash()) if with_hash else None
         self._members = sorted(crcs, key=lambda member: member.offset)
-        self._crcs = {member: Checksum(source, member.span, Crc()) for member in crcs}
+        self._crcs = {member: Crc(source, member.span) for member in crcs}
 
     def offer(self, offset: int, data: memoryview) -> None:
         if self._hash:
@@ -105,7 +105,7 @@ class _Sums:
     def finish(self, nonfinite: dict[str, bool]) -> Scan:
         damaged = []
         for member, crc in self._crcs.items():
-            if crc.finish() != Crc(self._expected[member]).hexdigest():
+            if crc.finish() != self._expected[member]:
                 stored = (item for item in self._tensors.items() if item[1].elements)
                 names = [name for name, t in stored if t.extents[0].offset in member.span]
                 damaged += names or [f"the entry at byte {member.offset:,}"]

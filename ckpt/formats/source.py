@@ -17,7 +17,7 @@ from ckpt.formats import limits
 
 Listener = Callable[[int, memoryview], None]  # an offset, and the bytes that were read there
 _held: dict[Source, tuple[io.BufferedReader, threading.Lock]] = {}
-_listeners: dict[Source, Listener] = {}
+_listeners: dict[Source, tuple[Listener, ...]] = {}
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,16 @@ class Source:
                 self._check(file)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        self._fill(buffer, offset)
-        if listener := _listeners.get(self):
+        self.fill(buffer, offset)
+        for listener in _listeners.get(self, ()):
             listener(offset, buffer)
 
     def read_bytes(self, length: int = -1) -> bytes:
         with self.open() as file:
             return file.read(length)
 
-    def _fill(self, buffer: memoryview, offset: int) -> None:
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        """Like `read_into`, but no listener hears of it."""
         with self.open() as file:
             file.seek(offset)
             if file.readinto(buffer) != len(buffer):
@@ -101,11 +102,12 @@ def held_open(sources: Iterable[Source]) -> Iterator[None]:
 @contextlib.contextmanager
 def listening(source: Source, listener: Listener) -> Iterator[None]:
     """Show `listener` every piece of the file that is read during the block."""
-    _listeners[source] = listener
+    _listeners[source] = (*_listeners.get(source, ()), listener)
     try:
         yield
     finally:
-        _listeners.pop(source, None)
+        if others := tuple(each for each in _listeners.pop(source, ()) if each is not listener):
+            _listeners[source] = others
 
 
 @contextlib.contextmanager

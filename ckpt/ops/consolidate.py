@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 import time
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -123,11 +122,11 @@ def consolidate(
     target = choose(options, "consolidated", [source, start, *folders])
     step = shards.step or (source.history.step if source.history else None)
     if not dry_run:
-        # The CRCs are checked on another core while the output is written, and before its commit.
-        with ThreadPoolExecutor(1) as pool:
-            damage = pool.submit(lambda: list(shard_contents.check(shards, with_adam=optimizer)))
-            with writing(plan, target, guard, options):
-                guard.raise_if_blocking(damage.result())
+        with (
+            shard_contents.during_reads(shards, with_adam=optimizer) as damage,
+            writing(plan, target, guard, options),
+        ):
+            guard.raise_if_blocking(damage())
     return ConsolidateResult(
         output=str(target),
         source=source.name,

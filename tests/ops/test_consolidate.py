@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import ckpt
 import ckpt_trainer
+from ckpt.formats.source import Source
 from fixtures import sharded, tiny, training
 from fixtures.processes import on_ranks
 from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, needs, refused
@@ -317,6 +318,14 @@ def test_a_flipped_bit_never_reaches_the_output(name, saved, original, out):
     with refused("file-corrupt", "CRC"):
         ckpt.consolidate(save, kind="raw", output=out)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["z3-w3", "dcp"])
+def test_checking_takes_no_second_pass(name, original, out, monkeypatch):
+    read, fill = [], Source.fill
+    monkeypatch.setattr(Source, "fill", lambda *given: (read.append(len(given[1])), fill(*given)))
+    result = ckpt.consolidate(original(name), kind="raw", output=out)
+    assert 0.9 < sum(read) / result.size_bytes < 1.1
 
 
 def test_a_diverged_run_is_refused_with_the_tensors_name(saved, out):

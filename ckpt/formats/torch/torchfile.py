@@ -8,11 +8,12 @@ import io
 import math
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+
+from zlib_ng import zlib_ng
 
 from ckpt import wording
 from ckpt.errors import CkptError, damaged, truncated
@@ -165,7 +166,7 @@ def _read_zip(source: Source, file: IO[bytes], start: int = 0) -> TorchFile:
     limits.check(path, "bytes in a pickle", extents["data.pkl"].length, limits.PICKLE_BYTES)
     file.seek(extents["data.pkl"].offset)
     recorded = members["data.pkl"].CRC  # 0 where torch was told not to compute it
-    if recorded and zlib.crc32(file.read(extents["data.pkl"].length)) != recorded:
+    if recorded and zlib_ng.crc32(file.read(extents["data.pkl"].length)) != recorded:
         raise damaged(path, "its list of tensors does not match its CRC")
     file.seek(extents["data.pkl"].offset)
     storages: dict[str, Storage] = {}
