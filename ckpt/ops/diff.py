@@ -17,6 +17,7 @@ from ckpt.adapters import adapter as lora_adapter
 from ckpt.adapters import factors
 from ckpt.adapters.adapter import Adapter
 from ckpt.adapters.methods.table import LORA
+from ckpt.checks import quantized
 from ckpt.engine.devices import Cpu
 from ckpt.errors import CkptError
 from ckpt.formats import keys, values
@@ -108,7 +109,9 @@ def diff(
         ours, theirs = (_other_tensors(adapter) for adapter in adapters)
         _compare_updates(*adapters, sums, added, removed, reshaped)
     else:
-        ours, theirs = _aligned(_plain(one.tensors), _plain(other.tensors))
+        (ours, our_notes), (theirs, their_notes) = map(quantized.comparable, (one, other))
+        ours, theirs = _aligned(_plain(ours), _plain(theirs))
+        notes += (*our_notes, *their_notes)
         if one.kind == "adapter":
             notes += ("Compared tensor by tensor: these are not both plain LoRA.",)
     shared = [name for name in ours if name in theirs and ours[name].shape == theirs[name].shape]

@@ -10,14 +10,14 @@ from typing import Literal, TypeVar
 
 from ckpt import wording
 from ckpt.adapters.methods import layers, table
-from ckpt.checks import finding, runs, suites
+from ckpt.checks import finding, models, runs, suites
 from ckpt.checks.finding import Finding
 from ckpt.checks.subject import Subject
 from ckpt.errors import CkptError
 from ckpt.formats import paths, tensor
 from ckpt.formats.keys import FIRST_FACTORS, Role
 from ckpt.formats.paths import PathLike
-from ckpt.model import modelconfig
+from ckpt.model import modelconfig, quantization
 from ckpt.ops.live import watching_inputs
 from ckpt.store import locate, trainers
 from ckpt.store.checkpoint import Checkpoint
@@ -171,6 +171,8 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
     if not subject.is_readable or checkpoint.weights is None:
         return described
 
+    if checkpoint.kind != "adapter" and models.is_quantized(checkpoint.tensors):
+        described = _with_quantization(described, checkpoint)
     stored = tensor.distinct(checkpoint.tensors)
     dtypes: Counter[str] = Counter()
     for each in stored:
@@ -191,6 +193,21 @@ def _describe(subject: Subject, history: History | None, with_tensors: bool) -> 
         if with_tensors
         else None,
     )
+
+
+def _with_quantization(described: Inspection, model: Checkpoint) -> Inspection:
+    try:
+        method, summary = (
+            quantization.settings(model).get("quant_method"),
+            quantization.summary(model),
+        )
+    except CkptError as error:
+        findings = finding.worst_first(
+            dict.fromkeys([finding.from_error(error), *described.findings])
+        )
+        return replace(described, findings=findings)
+    notes = (*described.notes, summary) if summary else described.notes
+    return replace(described, quantization=_text(method), notes=notes)
 
 
 def _sharding(checkpoint: Checkpoint) -> ShardingInfo | None:

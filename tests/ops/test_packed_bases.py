@@ -78,6 +78,18 @@ def test_the_merge_is_the_adapter_on_the_decoded_base(scheme, base, adapter, out
     assert ckpt.diff(base, out, with_adapters=[adapter]).audit.ok
 
 
+def test_inspect_and_diff_see_the_decoded_weights(base, tmp_path):
+    original = shutil.copytree(base, tmp_path / "original")
+    meant = quantize(base, LINEAR["int4"])
+
+    difference = ckpt.diff(original, base)
+
+    assert (difference.added, difference.removed, difference.reshaped) == ((), (), ())
+    assert {change.name for change in difference.changed} == meant.keys()
+    assert all(0.05 < change.relative < 0.15 for change in difference.changed)
+    assert f"{ckpt.inspect(original).parameters:,} parameters" in ckpt.inspect(base).notes[0]
+
+
 def test_verifying_has_its_own_decoder(base, adapter, out, monkeypatch):
     quantize(base, LINEAR["awq"])
     monkeypatch.setattr(awq, "_FIELD_OF_OUTPUT", tuple(range(8)))
@@ -121,6 +133,8 @@ def test_autogptqs_own_files_and_made_up_biases(tmp_path, out):
     ckpt.merge(tmp_path / "adapter", output=out, verify=True)
 
     assert_computes(out, live)
+    assert not (out / "quantize_config.json").exists()
+    assert ckpt.inspect(base).quantization == "gptq"
     (base / "model.safetensors").rename(base / "gptq_model-4bit-32g.safetensors")
     assert "model.safetensors" in ckpt.merge(tmp_path / "adapter", base=base, dry_run=True).files
 
@@ -181,6 +195,7 @@ def test_a_damaged_base_gives_a_finding(scheme, fault, code, base, adapter, out)
         nan = torch.full(stored[scales].shape, torch.nan).to(stored[scales].dtype)
         add_tensors(base, {scales: nan if fault == "nan" else stored[scales][1:]})
     assert code in codes(ckpt.validate(base), "error")
+    assert code in codes(ckpt.inspect(base)) or fault in ("layer", "nan")
     with refused(code):
         ckpt.merge(adapter, output=out)
     assert not out.exists()

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ckpt import wording
+from ckpt.checks import models
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile, paths, weights
 from ckpt.formats.ranks import lightning, shard_folders
 from ckpt.formats.tensor import Tensors
+from ckpt.model import quantization
 from ckpt.planning.companions.folder import OutputFolder
 from ckpt.store.checkpoint import Checkpoint
 
@@ -65,6 +67,8 @@ def model_files(output: OutputFolder, model: Checkpoint, *, is_quiet: bool) -> l
     for path, name in _walk(output, home, lambda folder: _is_export(folder, model)):
         if filenames.is_adapter_file(path.name):
             output.ledger.record(home, name, "unused", "it belongs to an adapter")
+        elif name in quantization.FILES and models.is_quantized(model.tensors):
+            output.ledger.record(home, name, "unused", "it describes the quantization")
         elif path.is_dir() and (path / filenames.ADAPTER_CONFIG).exists():
             output.ledger.record(home, name, "unused", _ANOTHER)
         elif path.is_dir() or filenames.is_model_weights(name) or _is_copy(path, model.tensors):
