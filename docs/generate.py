@@ -5,15 +5,16 @@ import inspect
 import json
 from pathlib import Path
 
+import click
+
+from ckpt.adapters.methods import table as methods
 from ckpt.checks.catalog import ALLOWABLE, FAMILIES
 from ckpt.checks.serving import TARGETS
-from ckpt_trainer import TrainConfig
-import click
-from ckpt.adapters.methods import table as methods
 from ckpt.cli.main import cli
 from ckpt.formats import dialects
 from ckpt.formats.quantized import table as quantized
 from ckpt.formats.ranks import shard_folders
+from ckpt_trainer import TrainConfig
 
 FINDINGS = """\
 # Findings
@@ -75,8 +76,18 @@ REFERENCE = """\
 
 
 def table(title: str, page: str, rows: list[tuple[str, bool, str]]) -> list[str]:
-    lines = ["", f"## {title}", "", f"See {page}.", "", "| Format | Read | Notes |", "|---|---|---|"]
-    return lines + [f"| {name} | {'yes' if read else 'no'} | {notes} |" for name, read, notes in rows]
+    lines = [
+        "",
+        f"## {title}",
+        "",
+        f"See {page}.",
+        "",
+        "| Format | Read | Notes |",
+        "|---|---|---|",
+    ]
+    return lines + [
+        f"| {name} | {'yes' if read else 'no'} | {notes} |" for name, read, notes in rows
+    ]
 
 
 def supported() -> list[str]:
@@ -90,7 +101,11 @@ def supported() -> list[str]:
         ("Any other `peft_type`", False, "No test proves its merge"),
     ]
     bases = [
-        (each.name, each in quantized.SCHEMES, f"{each.remark.rstrip('.')}. Known by: {each.recognised_by}")
+        (
+            each.name,
+            each in quantized.SCHEMES,
+            f"{each.remark.rstrip('.')}. Known by: {each.recognised_by}",
+        )
         for each in (*quantized.SCHEMES, *quantized.REFUSED)
     ]
     shards = [
@@ -114,7 +129,16 @@ def reference() -> list[str]:
     lines = [REFERENCE]
     for name, command in sorted(cli.commands.items()):
         prose, _, examples = inspect.cleandoc(command.help or "").partition("\b\n")
-        lines += ["", f"## `ckpt {name}`", "", prose.strip(), "", "```text", examples.strip(), "```"]
+        lines += [
+            "",
+            f"## `ckpt {name}`",
+            "",
+            prose.strip(),
+            "",
+            "```text",
+            examples.strip(),
+            "```",
+        ]
         lines += ["", "| Option | Meaning |", "|---|---|"]
         for option in command.params:
             if isinstance(option, click.Option) and not option.hidden:
@@ -122,7 +146,9 @@ def reference() -> list[str]:
                 spelled = (", ".join(option.opts) + value).replace("|", "\\|")
                 choices = getattr(option.type, "choices", None)
                 listed = f" One of {', '.join(choices)}." if choices and len(choices) < 8 else ""
-                lines.append(f"| `{spelled}` | {(option.help or '').replace('<', '&lt;')}{listed} |")
+                lines.append(
+                    f"| `{spelled}` | {(option.help or '').replace('<', '&lt;')}{listed} |"
+                )
     return lines
 
 
