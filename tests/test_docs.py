@@ -15,9 +15,10 @@ from packaging.version import Version
 from ckpt.checks.catalog import CODES
 from ckpt.cli.main import cli
 from fixtures import self_wrapping as towers
-from fixtures import sharded, tiny, training
+from fixtures import sharded, tiny, training, vision
 
 ROOT = Path(__file__).parents[1]
+WITH_THEIR_OWN_TEST = ("second-stage.md", "training-images.md")
 
 
 def test_the_generated_pages_are_up_to_date():
@@ -43,7 +44,7 @@ def examples():
     """Each block of the README and the guides."""
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
         blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
-        for language, text in blocks if page.name != "second-stage.md" else ():
+        for language, text in blocks if page.name not in WITH_THEIR_OWN_TEST else ():
             yield pytest.param(language, text, id=page.stem)
 
 
@@ -117,3 +118,17 @@ def test_the_commands_of_the_second_stage_guide(tmp_path, monkeypatch, command):
     recovered, _ = towers.load(tmp_path / "stage2-merged")
     torch.testing.assert_close(towers.logits(recovered), towers.logits(live), atol=1e-4, rtol=1e-4)
     assert not any(towers.load(tmp_path / "both-stages")[1].values())
+
+
+def test_the_commands_of_the_guide_to_images(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/training-images.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.S))
+    vision.save_base(Path("models/vision"), "internvl")
+    Path("data/photos").mkdir(parents=True)
+    vision.picture(0).save("data/photos/heron.jpg")
+    Path("data/data.jsonl").write_text(blocks["json"])
+    Path("vision.yaml").write_text(blocks["yaml"])
+    for line in blocks["sh"].splitlines():
+        command(*shlex.split(line)[1:])
+    assert len(tiny.read_json(Path("merged/ckpt.json"))["lineage"]["adapters"]) == 2
