@@ -22,6 +22,7 @@ VERSION = 1
 _MATRICES = 256
 _RUNS = 3
 _RUN_LENGTH = 8
+_CODE_BYTES = 24
 
 _CONNECTIONS = 16
 _NARROW_FORMATS = ((8, -125), (11, -13))  # bf16, fp16: significant bits, and where subnormals start
@@ -39,13 +40,18 @@ def take(tensors: Tensors) -> Json:
     picked = sorted(sorted(eligible, key=_number)[:_MATRICES])
     is_remote = any(extent.is_remote for name in picked for extent in tensors[name].extents)
     with ThreadPoolExecutor(_CONNECTIONS) as pool:  # each sample is then a round trip
-        samples = (pool.map if is_remote else map)(lambda n: _sample(n, tensors[n]), picked)
-        return {"version": VERSION, "samples": dict(zip(picked, samples, strict=True))}
+        each = pool.map if is_remote else map
+        samples = dict(zip(picked, each(lambda n: _sample(n, tensors[n]), picked), strict=True))
+        codes = dict(each(lambda n: _codes(n, tensors), _quantized(tensors)))
+    return {"version": VERSION, "samples": samples} | ({"codes": codes} if codes else {})
 
 
 def compare(first: Json | None, second: Json | None) -> Verdict:
     if not first or not second or {first["version"], second["version"]} != {VERSION}:
         return "not-comparable"
+    codes, other_codes = first.get("codes", {}), second.get("codes", {})
+    if any(codes[key] != other_codes[key] for key in codes.keys() & other_codes.keys()):
+        return "different"
     ours, theirs = first["samples"], second["samples"]
     shared = ours.keys() & theirs.keys()
     if not shared or 2 * len(shared) < max(len(ours), len(theirs)):
@@ -61,6 +67,25 @@ def compare(first: Json | None, second: Json | None) -> Verdict:
         return "different"
     changed = max(disagreement) > 0.25 or sum(disagreement) / len(disagreement) > _TOLERATED_SHARE
     return "different" if changed else "same"
+
+
+def _quantized(tensors: Tensors) -> list[str]:
+    eligible = [
+        name
+        for name, tensor in tensors.items()
+        if len(tensor.shape) >= 2 and tensor.size_bytes >= _CODE_BYTES
+        if name.endswith(("weight", "_packed", "_blocks"))
+        if not tensor.dtype.is_plain_float or f"{name}.absmax" in tensors
+    ]
+    return sorted(sorted(eligible, key=_number)[:_MATRICES])
+
+
+def _codes(name: str, tensors: Tensors) -> tuple[str, str]:
+    """A few bytes of a quantized matrix, under a key that only the same layout has."""
+    tensor = tensors[name]
+    kind = "fp4" if f"{name}.quant_state.bitsandbytes__fp4" in tensors else tensor.dtype.code
+    sample = tensor.read(_number(name) % (tensor.size_bytes - _CODE_BYTES + 1), _CODE_BYTES)
+    return f"{name} {kind} {'x'.join(map(str, tensor.shape))}", base64.b64encode(sample).decode()
 
 
 def _number(text: str) -> int:
