@@ -108,14 +108,17 @@ def run_one(what: str, folder: Path, kind: str) -> None:
     if what == "data":
         write_data(folder, kind)
         return
-    ends: list[float] = []
-    {"ours": ours, "theirs": theirs}[what](folder, kind, lambda: ends.append(time.perf_counter()))
-    (folder / "seconds").write_text(str((ends[-1] - ends[0]) / (len(ends) - 1)))
+    ends: list[tuple[float, float]] = []
+    train = {"ours": ours, "theirs": theirs}[what]
+    train(folder, kind, lambda: ends.append((time.perf_counter(), time.process_time())))
+    steps = [
+        (last - first) / (len(ends) - 1) for first, last in zip(ends[0], ends[-1], strict=True)
+    ]
+    (folder / "seconds").write_text(json.dumps(steps))
 
 
 def compare(kind: str, rounds: int) -> None:
-    seconds: dict[str, list[float]] = {"ours": [], "theirs": []}
-    megabytes: dict[str, list[float]] = {"ours": [], "theirs": []}
+    measured: dict[str, list[list[float]]] = {"ours": [], "theirs": []}
     with harness.scratch(None) as folder:
 
         def start(what: str) -> int:
@@ -123,12 +126,14 @@ def compare(kind: str, rounds: int) -> None:
             return harness.run_once(command)[1]
 
         start("data")
-        for _, who in itertools.product(range(rounds), seconds):
-            megabytes[who].append(start(who) / 1e6)
-            seconds[who].append(float((folder / "seconds").read_text()))
+        for _, who in itertools.product(range(rounds), measured):
+            megabytes = start(who) / 1e6
+            measured[who].append([*json.loads((folder / "seconds").read_text()), megabytes])
             shutil.rmtree(folder / "out")
-    for label, measured in (("seconds a step", seconds), ("peak memory, MB", megabytes)):
-        first, second = map(statistics.median, measured.values())
+    for index, label in enumerate(("seconds a step", "CPU seconds a step", "peak memory, MB")):
+        first, second = (
+            statistics.median(run[index] for run in runs) for runs in measured.values()
+        )
         print(
             f"| {kind}: {label} | {first:.4g} | {second:.4g} | {first / second:.2f} |", flush=True
         )
@@ -136,7 +141,7 @@ def compare(kind: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--parts", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()

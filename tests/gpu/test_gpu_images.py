@@ -22,7 +22,10 @@ def test_a_trainers_glm4v_lora_goes_on_with_a_smaller_batch_in_no_more_memory(tm
     base = vision.save_base(tmp_path / "base", "glm4v")
     data = vision.write_data(tmp_path / "data", 4)
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "qkv"], task_type="CAUSAL_LM")
-    model, batch = peft.get_peft_model(tiny.load(base), lora), vision.batch(base, data, 4)
+    model, batch = (
+        peft.get_peft_model(tiny.load(base, use_kernels=False), lora),
+        vision.batch(base, data, 4),
+    )
     theirs, their_peak = peak_of(
         lambda: vision.trainer_run(tmp_path / "theirs", model, batch, use_cpu=False)
     )
@@ -35,7 +38,6 @@ def test_a_trainers_glm4v_lora_goes_on_with_a_smaller_batch_in_no_more_memory(tm
     # Each step has the same four rows on both sides, so it ends where the Trainer did.
     weights = (tiny.read_tensors(each / "checkpoint-4") for each in (tmp_path / "run", theirs))
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
-    print(our_peak, their_peak)
 
 
 def test_the_estimate_of_a_run_on_images_is_near_its_peak(tmp_path):
@@ -53,5 +55,4 @@ def test_the_estimate_of_a_run_on_images_is_near_its_peak(tmp_path):
         "lora": {},
     }
     result, peak = peak_of(lambda: ckpt_trainer.train(config))
-    print(ckpt_trainer.estimate(result.output_dir).gpu_bytes, peak)
     assert ckpt_trainer.estimate(result.output_dir).gpu_bytes == pytest.approx(peak, rel=0.1)

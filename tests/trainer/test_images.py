@@ -96,6 +96,7 @@ def test_a_second_stage_merges_to_what_peft_computes_on_an_image(base, settings,
     for stage, parts in ((first, {"projector", "tower"}), (second, {"language_model"})):
         assert set(map(model_parts.of, tiny.read_tensors(Path(stage.checkpoint)))) == parts
     checked = ckpt.merge(second.output_dir, output=out, verify=True).verification
+    assert "an image through the processor" in checked.inputs
     assert checked.modules_exercised == checked.modules
 
     live = load_adapter(base, Path(first.checkpoint)).merge_and_unload()
@@ -130,6 +131,24 @@ def test_whole_parts_train_and_resume(parts, bf16, base, settings, train):
     assert changed_parts(whole.checkpoint, stopped.checkpoint) == set(parts)
     assert tiny.read_tensors(Path(whole.checkpoint)).keys() == tiny.read_tensors(base).keys()
     assert codes(ckpt.validate(whole.checkpoint)) == set()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llava"])
+def test_an_adapter_with_other_names_is_trained_further(family, base, settings, train, tmp_path):
+    """One is from the class for text alone, and the other has the names of transformers 4."""
+    adapter, old = tmp_path / "adapter", "model" if family == "qwen3_5" else "language_model.model"
+    new = "model.language_model"
+    options = {
+        "target_modules": f"{new}.*q_proj",
+        "alpha_pattern": {f"{new}.layers.1.self_attn.q_proj": 3},
+    }
+    live = tiny.save_adapter(adapter, base, **options)
+    tiny.rename_tensors(adapter, lambda key: key.replace(f"l.{new}", f"l.{old}"))
+    config = adapter / "adapter_config.json"
+    config.write_text(config.read_text().replace(new, old))
+    result = train(lora=None, continue_from=adapter, shuffle=False, max_steps=1)
+    assert result.loss == pytest.approx(live(**their_batch(settings)).loss.item(), rel=1e-5)
+    load_adapter(base, Path(result.checkpoint))
 
 
 STRATEGIES = [("llava", 0), ("llava", 2), ("glm4v", 3)]

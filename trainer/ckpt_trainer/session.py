@@ -34,7 +34,15 @@ from ckpt_trainer.saving import exporter
 from ckpt_trainer.saving.exporter import WeightExporter
 from ckpt_trainer.saving.metrics import MetricsLog, trackers
 from ckpt_trainer.saving.saver import Saver
-from ckpt_trainer.setup import four_bits, model, origin, run_folder, trainable, vocabulary
+from ckpt_trainer.setup import (
+    continued,
+    four_bits,
+    model,
+    origin,
+    run_folder,
+    trainable,
+    vocabulary,
+)
 from ckpt_trainer.setup.inputs import Inputs, length_warnings, prepare
 from ckpt_trainer.setup.run_folder import Claim
 from ckpt_trainer.step import heap, machine, rng, schedule
@@ -205,8 +213,8 @@ def _strategy(
 ) -> tuple[Strategy, Quantization | None]:
     """Load the model for training. Also returns how loading rounded it to 4 bits, if it did."""
     config = inputs.config
-    continued = Path(config.output_dir, filenames.PARENTS, origin.CONTINUED)
-    pinned = replace(config, continue_from=config.continue_from and str(continued))
+    adapter = Path(config.output_dir, filenames.PARENTS, origin.CONTINUED)
+    pinned = replace(config, continue_from=config.continue_from and str(adapter))
     exact: dict[str, LazyTensor] = {}
 
     def build() -> tuple[Any, Quantization | None]:
@@ -218,9 +226,9 @@ def _strategy(
         with_rows = vocabulary.with_trainable_rows(loaded, config, inputs.vocabulary)
         rng.seed(config.seed)
         with zero.known_to_peft(inputs.deepspeed):
-            built = trainable.make_trainable(loaded, with_rows, continued)
+            built = trainable.make_trainable(loaded, with_rows, adapter)
             if config.continue_from:
-                trainable.load_continued(built, config, continued)
+                continued.load(built, config, adapter)
         return built, rounding
 
     if config.stage:

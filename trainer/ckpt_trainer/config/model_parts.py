@@ -19,7 +19,7 @@ _PART_BY_NAME = {
         "proj|merger|connector|aligner|adapter|resampler|qformer|query_tokens|newline|separator"
         "|embed_vision"
     ),
-    TOWER: re.compile("vision|visual|image|vq"),
+    TOWER: re.compile("vision|visual|image|video|patch|vq"),
 }
 _PROJECTOR_IN_TOWER = re.compile("merger|projector")  # as Qwen and GLM have it
 _TRUNK = "model"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from ckpt import wording
 from ckpt.errors import CkptError
@@ -79,8 +80,6 @@ class Processor:
 
     def inputs(self, images: Sequence[Sequence[Any]]) -> ImageInputs:
         """Process a batch: a list of images for each sample that has any."""
-        import transformers
-
         made = self._call([self.placeholder * len(each) for each in images], images)
         ids = made.pop("input_ids")
         by_token = {key: made.pop(key) for key in list(made) if _is_by_token(made[key], ids)}
@@ -121,23 +120,15 @@ class Processor:
     def _check_against_whole_text(self) -> None:
         """Make sure that text and images, taken apart, give what the processor gives for both."""
         text, images = f"Zq\n{self.placeholder}\nqZ", [[pictures.blank(_PROBE)]]
-        whole = self._call([text], images)
+        whole = transformers.BatchFeature(self._call([text], images), "pt")
         (expansion,) = self.expansions((_PROBE,))
         expanded = text.replace(self.placeholder, expansion.text)
         ids = self._tokenizer(expanded, add_special_tokens=False).input_ids
         apart = self.inputs(images)
-        ours = {key: [[table.get(n, 0) for n in ids]] for key, table in apart.by_token.items()}
-        for key, value in {**apart.tensors, **ours, "input_ids": [ids]}.items():
-            theirs = torch.as_tensor(whole[key]) if key not in apart.tensors else None
-            is_same = theirs is None or theirs.tolist() == value
-            if not is_same or _shape(whole[key]) != _shape(value):
+        by_token = {key: [[table.get(n, 0) for n in ids]] for key, table in apart.by_token.items()}
+        for key, value in {"input_ids": [ids], **by_token, **apart.tensors}.items():
+            if not torch.equal(whole[key], torch.as_tensor(value)):
                 raise ValueError(f"its {key} depends on the text around an image")
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return (
-        (len(value), *_shape(value[0])) if isinstance(value, list) else getattr(value, "shape", ())
-    )
 
 
 def _is_by_token(value: Any, ids: list[list[int]]) -> bool:
@@ -155,8 +146,6 @@ def _has_image_settings(folder: Path) -> bool:
 
 
 def _image_processor(folder: Path, options: Json) -> Any:
-    import transformers
-
     loaded, unused = transformers.AutoImageProcessor.from_pretrained(
         folder, return_unused_kwargs=True, trust_remote_code=False, **options
     )

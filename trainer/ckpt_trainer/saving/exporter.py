@@ -28,6 +28,7 @@ from ckpt.store.checkpoint import Checkpoint
 from ckpt.store.manifest import Manifest
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.data.processor import Processor
+from ckpt_trainer.setup import continued
 from ckpt_trainer.setup.model import is_multimodal
 from ckpt_trainer.setup.origin import CONTINUED, Origin
 from ckpt_trainer.setup.vocabulary import Vocabulary
@@ -52,7 +53,7 @@ class WeightExporter:
         live = model.state_dict(keep_vars=True)
         if config.is_lora:
             state = peft.get_peft_model_state_dict(model, live, save_embedding_layers=False)
-            state.update(_frozen_extras(live, config, state))
+            state.update(_frozen_extras(model, live, config, state))
             files = _tokenizer_files(folder)
             if origin.tokenizer_home:
                 files = _with_tokenizer(files, _tokenizer_files(origin.tokenizer_home))
@@ -185,12 +186,14 @@ def _generation_config(files: Files, folder: Path, stop_ids: Sequence[int]) -> b
 
 
 def _frozen_extras(
-    live: Mapping[str, Any], config: TrainConfig, state: Mapping[str, Any]
+    model: Any, live: Mapping[str, Any], config: TrainConfig, state: Mapping[str, Any]
 ) -> dict[str, torch.Tensor]:
     """What a continued adapter brought besides its trainable tensors, such as a side file's."""
     if not config.continue_from:
         return {}
-    brought = Checkpoint.at(Path(config.output_dir, filenames.PARENTS, CONTINUED)).tensors
+    brought = continued.tensors_for(
+        model, config, Path(config.output_dir, filenames.PARENTS, CONTINUED)
+    )
     if stray := sorted(brought.keys() - state.keys() - live.keys()):
         message = f"PEFT did not load {stray[0]} from {config.continue_from}."
         raise CkptError("adapter-unmatched", message, "Give it in `after`, which maps its names.")

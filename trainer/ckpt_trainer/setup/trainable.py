@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,12 @@ import torch
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats.bitsandbytes_import import import_bitsandbytes
-from ckpt.store.checkpoint import Checkpoint
 from ckpt_trainer.config import lora_options, model_parts
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.failures import blamed_on
-from ckpt_trainer.setup import four_bits
+from ckpt_trainer.setup import continued, four_bits
 from ckpt_trainer.setup.model import is_multimodal
-from ckpt_trainer.strategies import tensors, zero
+from ckpt_trainer.strategies import tensors
 from ckpt_trainer.strategies.strategy import compute_dtype
 
 # As transformers 4 named them. PEFT moves these to the fused parameters of transformers 5.
@@ -32,8 +30,8 @@ def lora_config(config: TrainConfig) -> Any:
     return lora_options.build(config.lora)
 
 
-def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
-    """Add gradient checkpointing and the LoRA. `load_continued` fills a continued adapter."""
+def make_trainable(model: Any, config: TrainConfig, adapter: Path) -> Any:
+    """Add gradient checkpointing and the LoRA. `adapter` is the folder of a continued one."""
     has_parts = is_multimodal(config, model.config.to_dict())
     if config.gradient_checkpointing:
         with blamed_on(
@@ -45,11 +43,7 @@ def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
     if config.is_lora:
         import_bitsandbytes()
     if config.continue_from:
-        with _blamed_on_base(config):
-            saved = peft.PeftConfig.from_pretrained(str(continued))
-            saved.inference_mode = False
-            lora_options.check_patterns(saved, model, config.continue_from)
-            model = peft.get_peft_model(model, saved)
+        model = continued.wrap(model, config, adapter)
     elif config.lora is not None:
         model = _wrap(model, lora_config(config), config.train_parts if has_parts else None)
     elif has_parts:
@@ -101,18 +95,6 @@ def check_is_reached(model: Any, config: TrainConfig, has_images: bool) -> None:
     ):
         message = f"{config.continue_from} acts only on images, and no training sample has one."
         raise CkptError("nothing-to-train", message, "Name it in `after`, and train a new LoRA.")
-
-
-def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
-    brought = Checkpoint.at(continued).tensors
-    changed = [p for name, p in model.named_parameters() if p.requires_grad or name in brought]
-    with _blamed_on_base(config), zero.gathered(changed, to_change=True):
-        model.load_adapter(str(continued), "default", is_trainable=True, torch_device="cpu")
-
-
-def _blamed_on_base(config: TrainConfig) -> AbstractContextManager[None]:
-    what = f"{config.continue_from} does not fit the model"
-    return blamed_on("base-mismatch", what, "Give its own base.")
 
 
 def _wrap(model: Any, lora: Any, parts: Collection[str] | None) -> Any:
