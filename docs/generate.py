@@ -85,9 +85,9 @@ def table(title: str, page: str, rows: list[tuple[str, bool, str]]) -> list[str]
         "| Format | Read | Notes |",
         "|---|---|---|",
     ]
-    return lines + [
-        f"| {name} | {'yes' if read else 'no'} | {notes} |" for name, read, notes in rows
-    ]
+    for name, is_read, notes in rows:
+        lines.append(f"| {name} | {'yes' if is_read else 'no'} | {notes} |")
+    return lines
 
 
 def supported() -> list[str]:
