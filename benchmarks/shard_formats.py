@@ -32,9 +32,9 @@ def consolidate(name: str, folder: Path, rounds: int) -> None:
     shutil.rmtree(save)
 
 
-def merge_from_the_hub(folder: Path) -> None:
+def merge_from_the_hub(name: str, folder: Path) -> None:
     """Against a Hub on loopback that answers after 50 ms, and cuts one reply in twenty."""
-    base, cache, output = folder / "base", folder / "cache", folder / "output"
+    base, cache, output = folder / name, folder / "cache", folder / "output"
     with stand_in_hub.serving(stand_in_hub.Hub([base], cuts_every=20, delay_seconds=0.05)) as hub:
         os.environ.update(HF_ENDPOINT=hub.endpoint, HF_HUB_CACHE=str(cache), HF_TOKEN="hf_made_up")
         os.environ["NO_PROXY"] = "127.0.0.1,localhost"
@@ -44,10 +44,12 @@ def merge_from_the_hub(folder: Path) -> None:
     for file in output.glob("*.safetensors"):
         subprocess.run(["cmp", file, folder / "local" / file.name], check=True)
     print(
-        f"\n--no-cache gave the local merge's bytes in {seconds:.1f} s and {peak / 1e6:,.0f} MB. "
+        f"\n{name}: --no-cache gave the local merge's bytes in {seconds:.1f} s and {peak / 1e6:,.0f} MB. "
         f"It moved {hub.weight_bytes / size_bytes(base):.3f} times the base in "
         f"{hub.weight_requests:,} requests, and cached {size_bytes(cache):,} bytes."
     )
+    for made in (cache, output, folder / "local"):
+        shutil.rmtree(made)
 
 
 def main() -> None:
@@ -63,7 +65,9 @@ def main() -> None:
         for name in filter(options.only.__contains__, FORMATS):
             consolidate(name, folder, options.rounds)
         if "hub" in options.only:
-            merge_from_the_hub(folder)
+            subprocess.run(harness.python("benchmarks.quantized_bases", "gptq", folder), check=True)
+            for name in ("base", "gptq"):
+                merge_from_the_hub(name, folder)
 
 
 if __name__ == "__main__":

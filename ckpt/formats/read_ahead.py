@@ -16,8 +16,8 @@ from ckpt.formats.remote import CONNECTIONS, RemoteSource
 from ckpt.formats.tensor import Extent
 
 _REQUEST_BYTES = 8 << 20
-_AHEAD_BYTES = CONNECTIONS * _REQUEST_BYTES
-_BEHIND_BYTES = 64 << 20  # for slower threads, and for a matrix that is decoded in several passes
+_AHEAD_BYTES = 64 << 20
+_BEHIND_BYTES = 8 << 20  # for a thread that is slower than the others
 
 
 class _Request(NamedTuple):
@@ -27,16 +27,17 @@ class _Request(NamedTuple):
 
 
 @contextlib.contextmanager
-def reading_ahead(extents: Iterable[Extent]) -> Iterator[None]:
+def reading_ahead(extents: Iterable[Extent], reread_bytes: int = 0) -> Iterator[None]:
     """Fetch the remote ones among these extents as the block gets near them, in this order.
 
-    A read that keeps to no order still gets its bytes, from a request of its own.
+    The block may go back by `reread_bytes`. A read that keeps to no order still gets its bytes,
+    from a request of its own.
     """
     requests = list(_requests(extents))
     with contextlib.ExitStack() as stack:
         pool = ThreadPoolExecutor(CONNECTIONS, "ckpt-fetch")
         stack.callback(pool.shutdown, cancel_futures=True)
-        window = _Window(requests, pool)
+        window = _Window(requests, pool, _BEHIND_BYTES + reread_bytes)
         for source in {request.source for request in requests}:
             source.read_ahead = functools.partial(window.fill, source)
             stack.callback(setattr, source, "read_ahead", None)
@@ -61,7 +62,10 @@ def _requests(extents: Iterable[Extent]) -> Iterator[_Request]:
 class _Window:
     """The replies from a little behind the furthest read to a little ahead of it."""
 
-    def __init__(self, requests: list[_Request], pool: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, requests: list[_Request], pool: ThreadPoolExecutor, behind_bytes: int
+    ) -> None:
+        self._behind_bytes = behind_bytes
         self._requests, self._pool, self._lock = requests, pool, threading.Lock()
         self._positions = [0, *itertools.accumulate(request.length for request in requests)]
         self._starts: dict[RemoteSource, list[tuple[int, int]]] = defaultdict(list)
@@ -95,6 +99,8 @@ class _Window:
             source, offset, length = self._requests[self._next]
             self._replies[self._next] = self._pool.submit(source.fetch, offset, length)
             self._next += 1
-        while self._oldest < index and self._positions[self._oldest + 1] <= here - _BEHIND_BYTES:
+        while (
+            self._oldest < index and self._positions[self._oldest + 1] <= here - self._behind_bytes
+        ):
             del self._replies[self._oldest]
             self._oldest += 1

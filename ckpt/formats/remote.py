@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import mmap
 import re
 import tempfile
 import threading
@@ -68,7 +69,8 @@ class RemoteSource(Source):
 
     def fetch(self, offset: int, length: int) -> memoryview:
         """Get these bytes from the server. Safe to call from several threads."""
-        data = memoryview(bytearray(length))
+        # Mapped memory goes back to the system at once, and what threads get from malloc does not.
+        data = memoryview(mmap.mmap(-1, length) if length > _PIECE_BYTES else bytearray(length))
 
         def keep(position: int, piece: memoryview) -> None:
             data[position - offset : position - offset + len(piece)] = piece

@@ -13,6 +13,8 @@ from ckpt.formats import read_ahead
 from ckpt.formats.tensor import Extent, Tensors
 from ckpt.store.checkpoint import Checkpoint
 
+_MOST_REREAD_BYTES = 128 << 20  # the largest matrix of a 70B model in four bits
+
 
 def check_verifiable(base: Checkpoint) -> None:
     if base.snapshot and base.snapshot.remote_weights:
@@ -30,7 +32,8 @@ def reading_ahead(plan: Plan, base: Checkpoint, guard: Guard) -> Iterator[None]:
     if not (base.snapshot and base.snapshot.remote_weights):
         yield
         return
-    with read_ahead.reading_ahead(_in_order_of_use(plan, base.tensors)):
+    extents, reread_bytes = _order_of_use(plan, base.tensors)
+    with read_ahead.reading_ahead(extents, min(reread_bytes, _MOST_REREAD_BYTES)):
         yield
     guard.report.changed.append(f"Read {base.name} from the Hub, and cached none of its weights.")
     if any(source.is_copied for source in base.snapshot.remote_files.values()):
@@ -39,11 +42,17 @@ def reading_ahead(plan: Plan, base: Checkpoint, guard: Guard) -> Iterator[None]:
         )
 
 
-def _in_order_of_use(plan: Plan, stored: Tensors) -> Iterator[Extent]:
-    """A tensor that is computed, as from a quantized one, needs what its module has stored."""
+def _order_of_use(plan: Plan, stored: Tensors) -> tuple[list[Extent], int]:
+    """What the plan reads, and the most that it may pass over several times.
+
+    A tensor that is computed, as from a quantized one, needs all that its module has stored.
+    """
     by_module: dict[str, list[Extent]] = defaultdict(list)
     for name, tensor in stored.items():
         by_module[name.rpartition(".")[0]] += tensor.extents
-    for recipes in plan.weight_files.values():
-        for name, recipe in recipes.items():
-            yield from recipe.source.extents or by_module[name.rpartition(".")[0]]
+    extents, reread_bytes = list[Extent](), 0
+    for name, recipe in (item for file in plan.weight_files.values() for item in file.items()):
+        parts = () if recipe.source.extents else by_module[name.rpartition(".")[0]]
+        extents += recipe.source.extents or parts
+        reread_bytes = max(reread_bytes, sum(part.length for part in parts))
+    return extents, reread_bytes
