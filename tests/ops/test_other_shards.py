@@ -107,6 +107,8 @@ def test_a_lora_of_verl_gives_an_adapter_or_its_merge(saved, made, tmp_path, out
     (actor / "lora_train_meta.json").unlink()
     with refused("alpha-unknown"):
         ckpt.consolidate(actor, output=tmp_path / "never")
+    live.save_pretrained(actor / "lora_adapter")  # as older versions of verl do
+    assert_computes(Path(ckpt.merge(actor, output=tmp_path / "named-base").output), live)
 
 
 def flip_a_weight(file):
@@ -198,6 +200,24 @@ def test_a_path_that_names_a_file_means_that_file(saved, made, out):
     shutil.copy(out / "model.safetensors", file.parent)
     with refused("wrong-kind", "shards beside it"):
         ckpt.consolidate(file.with_name("model.safetensors"))
+
+
+def test_a_second_model_that_a_callback_keeps_is_left_out_and_named(saved, made, out):
+    file = saved("lightning/last.ckpt")
+    state = torch.load(file, weights_only=False)
+    torch.save({**state, "current_model_state": tiny.load(made / "base").state_dict()}, file)
+    assert any("current_model_state" in note for note in ckpt.consolidate(file, output=out).notes)
+    assert_computes(out, sharded.trained_once(made / "base"), atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_ckpt_may_be_a_folder_of_rank_files(made, tmp_path, out):
+    live, folder = sharded.trained_once(made / "base"), tmp_path / "last.ckpt"
+    state = {"model": torch.nn.ModuleDict({"model": live}).state_dict()}
+    torch.distributed.checkpoint.save(state, checkpoint_id=folder)
+    torch.save({"callbacks": {"best_model_score": torch.ones(())}}, folder / "meta.pt")
+    ckpt.consolidate(folder, base=made / "base", output=out)
+    assert_computes(out, live, atol=0)
 
 
 def test_a_run_of_lightning_points_to_its_newest_file(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import keys, weights
 from ckpt.formats.keys import Role
@@ -16,6 +17,7 @@ from ckpt.formats.tensor import Tensors, main_dtype
 from ckpt.formats.torch import torchfile
 
 SUFFIX = ".ckpt"
+TRAINING_STATE = "meta.pt"  # beside the rank files, where a `.ckpt` is a folder of those
 
 
 def read(paths: Sequence[Path]) -> Shards:
@@ -24,13 +26,21 @@ def read(paths: Sequence[Path]) -> Shards:
         message = f"{path} is a whole save, and not one node's part of it."
         raise CkptError("wrong-kind", message, "Give only that file.")
     file = torchfile.read_weights(path)
-    views = weights.state_dict_in(file)
-    prefix = holders.prefix_of(views)
+    root = file.root if isinstance(file.root, dict) else {}
+    is_lightning, step = "pytorch-lightning_version" in root, root.get("global_step")
+    views, notes = weights.state_dict_in(file), []
+    if is_lightning and "state_dict" in root:  # beside it, a callback may keep a second model
+        own = file.views(root["state_dict"])
+        if beside := dict.fromkeys(name.partition(".")[0] for name in views if name not in own):
+            notes.append(
+                f"{path} also holds {wording.some(beside)}, which is no part of the model."
+            )
+        views = own
+    if prefix := holders.prefix_of(views):
+        notes.append(f"Removed a wrapper's `{prefix}` from the model's names.")
     tensors = {name.removeprefix(prefix): file.tensor(name, view) for name, view in views.items()}
     if not tensors:
         raise CkptError("no-weights", f"{path} holds no tensors.", "Use another checkpoint.")
-    root = file.root if isinstance(file.root, dict) else {}
-    is_lightning, step = "pytorch-lightning_version" in root, root.get("global_step")
     with shards.laid_out_by("Lightning", path):
         trained = _lora_alone(tensors, root.get("optimizer_states")) if is_lightning else None
     return Shards(
@@ -45,7 +55,7 @@ def read(paths: Sequence[Path]) -> Shards:
         members=lambda _: file.members(views.values()),
         has_frozen=keys.has_lora_inside(tensors),
         has_masters=False,
-        notes=(f"Removed a wrapper's `{prefix}` from the model's names.",) if prefix else (),
+        notes=tuple(notes),
     )
 
 

@@ -31,7 +31,7 @@ def enter_weights(output: OutputFolder, source: Checkpoint) -> None:
     if shards and source.weights and source.weights in source.home.parents:
         _enter_around(output, source.weights, source.home)
     elif source.weights and source.weights.suffix == lightning.SUFFIX:
-        _enter_other_saves(output, source.weights)
+        _enter_lightning_files(output, source.weights)
 
 
 def _enter_around(output: OutputFolder, folder: Path, home: Path) -> None:
@@ -41,12 +41,14 @@ def _enter_around(output: OutputFolder, folder: Path, home: Path) -> None:
             output.ledger.record(folder, name, "unused", "ckpt does not know it")
 
 
-def _enter_other_saves(output: OutputFolder, save: Path) -> None:
-    """Lightning keeps all of a run's saves in one folder."""
-    for path in save.parent.glob(f"*{save.suffix}"):
+def _enter_lightning_files(output: OutputFolder, save: Path) -> None:
+    """Enter the run's other saves beside a file, or the training state inside a folder."""
+    for path in save.parent.glob(f"*{save.suffix}") if save.is_file() else ():
         if path != save:
             name = path.name + ("/" if path.is_dir() else "")
             output.ledger.record(save.parent, name, "unused", _ANOTHER)
+    if (save / lightning.TRAINING_STATE).is_file():
+        output.ledger.record(save, lightning.TRAINING_STATE, "noise", filenames.IS_STATE)
 
 
 def enter_file(output: OutputFolder, home: Path, path: Path, reason: str) -> None:
