@@ -26,9 +26,9 @@ SIZES = {
 RANK = 16
 
 
-def build(size: str, folder: Path) -> None:
+def config_of(size: str) -> LlamaConfig:
     hidden, intermediate, layers, heads, tied = SIZES[size]
-    config = LlamaConfig(
+    return LlamaConfig(
         architectures=["LlamaForCausalLM"],
         vocab_size=128_256,
         hidden_size=hidden,
@@ -39,11 +39,15 @@ def build(size: str, folder: Path) -> None:
         tie_word_embeddings=tied,
         dtype="bfloat16",
     )
-    base, adapter = folder / "base", folder / "adapter"
-    config.save_pretrained(base)
-    with torch.device("meta"):
-        outline = dict(LlamaForCausalLM(config).bfloat16().named_parameters())
 
+
+def outline_of(size: str) -> dict[str, torch.Tensor]:
+    """The model's parameters, without their values."""
+    with torch.device("meta"):
+        return dict(LlamaForCausalLM(config_of(size)).bfloat16().named_parameters())
+
+
+def save_weights(outline: dict[str, torch.Tensor], folder: Path) -> None:
     torch.manual_seed(0)
     pool = (0.02 * torch.randn(10_000_019)).bfloat16()  # drawing billions would take minutes
 
@@ -55,26 +59,38 @@ def build(size: str, folder: Path) -> None:
         outline, filename_pattern="model{suffix}.safetensors", max_shard_size="5GB"
     )
     for file, names in split.filename_to_tensors.items():
-        save_file({name: filled(outline[name]) for name in names}, base / file, {"format": "pt"})
+        save_file({name: filled(outline[name]) for name in names}, folder / file, {"format": "pt"})
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (base / "model.safetensors.index.json").write_text(json.dumps(index))
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
-    factors = {}
+
+def save_adapter(size: str, folder: Path, base: Path, seed: int = 0, dora: bool = False) -> None:
+    factors, outline = {}, outline_of(size)
+    torch.manual_seed(seed)
     for name, weight in outline.items():
         if name.endswith("_proj.weight"):
-            stem = "base_model.model." + name.removesuffix(".weight")
-            factors[f"{stem}.lora_A.weight"] = 0.02 * torch.randn(RANK, weight.shape[1])
-            factors[f"{stem}.lora_B.weight"] = 0.01 * torch.randn(weight.shape[0], RANK)
-    targets = sorted({name.split(".")[-3] for name in factors})
+            stem, (outputs, inputs) = "base_model.model." + name.removesuffix(".weight"), weight.shape
+            factors[f"{stem}.lora_A.weight"] = 0.02 * torch.randn(RANK, inputs)
+            factors[f"{stem}.lora_B.weight"] = 0.01 * torch.randn(outputs, RANK)
+            if dora:
+                lengths = 0.02 * inputs**0.5 * (1 + 0.01 * torch.randn(outputs))
+                factors[f"{stem}.lora_magnitude_vector"] = lengths
     LoraConfig(
         r=RANK,
         lora_alpha=2 * RANK,
-        target_modules=targets,
+        target_modules=sorted({name.split(".")[-2] for name in outline if "_proj" in name}),
+        use_dora=dora,
         task_type="CAUSAL_LM",
         base_model_name_or_path=str(base),
-    ).save_pretrained(str(adapter))
-    save_file(factors, adapter / "adapter_model.safetensors", {"format": "pt"})
+    ).save_pretrained(str(folder))
+    save_file(factors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def build(size: str, folder: Path) -> None:
+    config_of(size).save_pretrained(folder / "base")
+    save_weights(outline_of(size), folder / "base")
+    save_adapter(size, folder / "adapter", folder / "base")
 
 
 if __name__ == "__main__":
