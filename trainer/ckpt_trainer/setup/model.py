@@ -1,14 +1,12 @@
-"""Loading the model and its tokenizer, and wrapping it in LoRA exactly once."""
+"""Loading the model and its tokenizer."""
 
 from __future__ import annotations
 
 import importlib
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 import transformers
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -16,25 +14,24 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from ckpt import wording
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, jsonfile
+from ckpt.formats.bitsandbytes_import import import_bitsandbytes
 from ckpt.formats.dtypes import F32
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.tensor import Tensors, main_dtype
 from ckpt.model import modelconfig
 from ckpt.store.checkpoint import Checkpoint
-from ckpt_trainer.config import lora_options
+from ckpt_trainer.config import model_parts
 from ckpt_trainer.config.settings import TrainConfig
 from ckpt_trainer.distributed.ranks import Ranks
 from ckpt_trainer.failures import blamed_on, blamed_on_keys
+from ckpt_trainer.setup import four_bits
 from ckpt_trainer.strategies import stored_weights, tensors, zero
 from ckpt_trainer.strategies.strategy import compute_dtype
 
-# As transformers 4 named them. PEFT moves these to the fused parameters of transformers 5.
-_EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
-
-def lora_config(config: TrainConfig) -> Any:
-    assert config.lora is not None
-    return lora_options.build(config.lora)
+def is_multimodal(config: TrainConfig, settings: Json) -> bool:
+    """Whether the run loads the model with its tower. See `older_runs.as_started` for the rest."""
+    return bool(config.train_parts) and model_parts.takes_images(settings)
 
 
 def load_tokenizer(folder: Path, config: TrainConfig, trust_remote_code: bool) -> Any:
@@ -81,7 +78,8 @@ def load(
                 model = build_empty(described, config, trust_remote_code, options)
             absent = _fill_partitions(model, Checkpoint.at(folder), ranks)
         else:
-            model, info = _from_pretrained(folder, config, trust_remote_code)
+            rounding = _rounding(folder, config, trust_remote_code, ranks.device)
+            model, info = _from_pretrained(folder, config, trust_remote_code, **rounding)
             absent = sorted(info["missing_keys"])
     if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
         message = (
@@ -94,7 +92,9 @@ def load(
             f"{config.model_name_or_path} lacks {wording.some(absent)}, which would be random."
         )
         raise CkptError("tensor-missing", message, "Start from a whole causal language model.")
-    if config.stage < 3:
+    if config.load_in_4bit:  # which went straight to the device
+        four_bits.make_ready(model, config)
+    elif config.stage < 3:
         model.to(ranks.device)
     if config.model_kwargs.get("use_kernels"):
         # Only now, since the device and the training mode decide which kernels fit.
@@ -103,13 +103,45 @@ def load(
     return model
 
 
+def _rounding(
+    folder: Path, config: TrainConfig, trust_remote_code: bool, device: torch.device
+) -> Json:
+    """Return the arguments with which `from_pretrained` loads the model in 4 bits, if it should."""
+    if not config.load_in_4bit:
+        return {}
+    import_bitsandbytes()
+    placed: Json = {"device_map": {"": device}}
+    if four_bits.is_stored_so(jsonfile.read(folder / filenames.CONFIG)):
+        return placed
+    described, options = read_config(folder, config, trust_remote_code)
+    with torch.device("meta"):
+        empty = build_empty(described, config, trust_remote_code, options)
+    rounded = layers_to_round(empty, config)
+    return placed | {"quantization_config": four_bits.loading_config(empty, rounded, config)}
+
+
+def layers_to_round(model: Any, config: TrainConfig) -> dict[str, Any]:
+    """Pick those of a model without a LoRA. `continue_from` must name the adapter's folder."""
+    options = config.lora or {}
+    if config.continue_from:
+        options = jsonfile.read(Path(config.continue_from, filenames.ADAPTER_CONFIG))
+    whole = options.get("modules_to_save") or []
+    return four_bits.rounded_layers(model, whole, is_multimodal(config, model.config.to_dict()))
+
+
+def _auto_class(config: TrainConfig, settings: Json) -> Any:
+    if is_multimodal(config, settings):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _from_pretrained(
     folder: Path, config: TrainConfig, trust_remote_code: bool, **more: Any
 ) -> Any:
     kwargs = {key: value for key, value in config.model_kwargs.items() if key != "use_kernels"}
     if hasattr(transformers.PreTrainedModel, "use_kernels"):  # not in older versions
         kwargs["use_kernels"] = False
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return _auto_class(config, jsonfile.read(folder / filenames.CONFIG)).from_pretrained(
         folder,
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
@@ -135,7 +167,7 @@ def build_empty(described: Any, config: TrainConfig, trust_remote_code: bool, op
     """Build the model with uninitialised weights, since random ones take minutes."""
     module = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
     with importlib.import_module(f"transformers.{module}").no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = _auto_class(config, described.to_dict()).from_config(
             described, trust_remote_code=trust_remote_code, **_options(config), **options
         )
     model.tie_weights()
@@ -173,62 +205,3 @@ def exact_weights(model: Any, config: TrainConfig, folder: Path) -> Tensors:
     if config.is_lora or dtypes[0] in (F32, dtypes[1]):
         return {}
     return stored_weights.of(model, saved)
-
-
-def make_trainable(model: Any, config: TrainConfig, continued: Path) -> Any:
-    """Add gradient checkpointing and the LoRA. `load_continued` fills a continued adapter."""
-    if config.gradient_checkpointing:
-        with blamed_on(
-            "config-invalid", "gradient_checkpointing is not possible", "Switch it off."
-        ):
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-    if config.continue_from:
-        with _blamed_on_base(config):
-            saved = peft.PeftConfig.from_pretrained(str(continued))
-            saved.inference_mode = False
-            lora_options.check_patterns(saved, model, config.continue_from)
-            model = peft.get_peft_model(model, saved)
-    elif config.lora is not None:
-        model = _wrap(model, lora_config(config))
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        message = "The model has no trainable parameter."
-        raise CkptError("nothing-to-train", message, "Check the options under `lora`.")
-    return model.train()
-
-
-def load_continued(model: Any, config: TrainConfig, continued: Path) -> None:
-    brought = Checkpoint.at(continued).tensors
-    changed = [p for name, p in model.named_parameters() if p.requires_grad or name in brought]
-    with _blamed_on_base(config), zero.gathered(changed, to_change=True):
-        model.load_adapter(str(continued), "default", is_trainable=True, torch_device="cpu")
-
-
-def _blamed_on_base(config: TrainConfig) -> AbstractContextManager[None]:
-    what = f"{config.continue_from} does not fit the model"
-    return blamed_on("base-mismatch", what, "Give its own base.")
-
-
-def _wrap(model: Any, lora: Any) -> Any:
-    lora_options.check_patterns(lora, model, "`lora` in the config")
-    names = [name for name, _ in model.named_modules()]
-    layers = sorted(
-        {
-            name.rpartition(".")[2]
-            for name, m in model.named_modules()
-            if isinstance(getattr(m, "weight", None), torch.Tensor)
-            if len(tensors.whole_shape(m.weight)) > 1
-        }
-    )
-    fix = f"The model's layers are named {', '.join(layers)}."
-    asked = list(lora.modules_to_save or ())
-    if not isinstance(lora.target_modules, str):
-        asked += lora.target_modules or ()
-    with blamed_on("nothing-to-train", "PEFT cannot apply the LoRA", fix):
-        wrapped = peft.get_peft_model(model, lora)
-    # PEFT is content if any one name matches, so a typo would silently train less.
-    if fused := getattr(wrapped.peft_config["default"], "target_parameters", None):
-        names += [*fused, *_EXPERT_MATRICES]
-    if stray := sorted(n for n in asked if not any(f".{name}".endswith(f".{n}") for name in names)):
-        message = f"No module of the model matches {', '.join(stray)} under `lora`."
-        raise CkptError("nothing-to-train", message, fix)
-    return wrapped
