@@ -13,7 +13,7 @@ _LIBRARIES = ("ckpt-toolkit", "torch", "transformers", "peft", "deepspeed")
 _PARTS = {
     "Tests": python("pytest", "-q", "-m", "gpu", "--tb=line", "-rf", "--disable-warnings"),
     "Estimates": python("benchmarks.estimate", "--parts", "gpu"),
-    "Merging": python("benchmarks.merge", "--sizes", "1B", "--rounds", "3", "--device", "cuda"),
+    "Merging": python("benchmarks.merge", "lora", "--device", "cuda"),
 }
 _SHOWN_LINES = 25
 

@@ -3,6 +3,7 @@
 python -m benchmarks.inputs FOLDER NAME...
 """
 
+import functools
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks import llama
+from benchmarks import llama, quantized_bases, zero_save
+from fixtures import processes
 
 
 def base(folder: Path, size: str = "1B") -> None:
@@ -46,35 +48,24 @@ def tuned(folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def widened(folder: Path) -> dict[str, torch.Tensor]:
-    return {name: tensor.float().mul_(1.001) for name, tensor in weights_of_1b(folder).items()}
-
-
 def fp32(folder: Path) -> None:
-    save_file(widened(folder), folder / "model.safetensors", {"format": "pt"})
+    tensors = {name: t.float().mul_(1.001) for name, t in weights_of_1b(folder).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def quantized(folder: Path, scheme: str) -> None:
+    folder.mkdir()
+    (folder / "base").symlink_to(built(folder.parent, "1B"))
+    written = quantized_bases.build(scheme, folder)
+    for file in written.iterdir():
+        file.rename(folder / file.name)
+    written.rmdir()
+    (folder / "base").unlink()
 
 
 def zero(folder: Path) -> None:
-    """ZeRO-3's files for two ranks, with fp32 masters and without Adam's moments."""
-    tensors = widened(folder)
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    # One process could not hold the model thrice, as `sharded.synthetic` would have it.
-    model = {
-        "module": dict.fromkeys(shapes, torch.zeros(0, dtype=torch.bfloat16)),
-        "param_shapes": [shapes],
-        "buffer_names": [],
-        "shared_params": {"lm_head.weight": "model.embed_tokens.weight"},
-    }
-    (folder / "global_step1").mkdir()
-    (folder / "latest").write_text("global_step1")
-    for rank in range(2):
-        flat = torch.cat([tensor.view(2, -1)[rank] for tensor in tensors.values()])
-        state = {"zero_stage": 3, "partition_count": 2, "fp32_flat_groups": [flat]}
-        state["optimizer_state_dict"] = {"state": {}, "param_groups": []}
-        stem = f"zero_pp_rank_{rank}_mp_rank_00"
-        torch.save({"optimizer_state_dict": state}, folder / f"global_step1/bf16_{stem}_optim_states.pt")
-        torch.save(model, folder / f"global_step1/{stem}_model_states.pt")
-        del flat, state
+    """What DeepSpeed itself saves of a 1B model under ZeRO-3, on two ranks."""
+    processes.on_ranks(2, zero_save.train_one_step, 76, folder)
 
 
 def weightless_moe() -> transformers.PreTrainedModel:
@@ -125,6 +116,7 @@ BUILDERS = {
     "dora": lambda folder: adapter(folder, dora=True),
     "moe": moe,
     "lora-moe": moe_adapter,
+    **{name: functools.partial(quantized, scheme=name) for name in ("nf4", "gptq", "awq")},
     "tuned": tuned,
     "fp32": fp32,
     "zero": zero,

@@ -70,7 +70,10 @@ def save_adapter(size: str, folder: Path, base: Path, seed: int = 0, dora: bool 
     torch.manual_seed(seed)
     for name, weight in outline.items():
         if name.endswith("_proj.weight"):
-            stem, (outputs, inputs) = "base_model.model." + name.removesuffix(".weight"), weight.shape
+            stem, (outputs, inputs) = (
+                "base_model.model." + name.removesuffix(".weight"),
+                weight.shape,
+            )
             factors[f"{stem}.lora_A.weight"] = 0.02 * torch.randn(RANK, inputs)
             factors[f"{stem}.lora_B.weight"] = 0.01 * torch.randn(outputs, RANK)
             if dora:

@@ -1,6 +1,6 @@
-"""Builds the ZeRO-3 checkpoints that `benchmarks.consolidate` reads.
+"""Builds the ZeRO-3 checkpoints that the benchmarks read: by DeepSpeed, or of many ranks.
 
-python -m benchmarks.zero_save real LAYERS FOLDER | synthetic RANKS FOLDER
+python -m benchmarks.zero_save RANKS FOLDER
 """
 
 import sys
@@ -10,7 +10,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
 
-from fixtures import processes, sharded
+from fixtures import sharded
 
 
 def train_one_step(layers: int, folder: Path) -> None:
@@ -41,8 +41,5 @@ def train_one_step(layers: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    kind, number, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
-    if kind == "real":
-        processes.on_ranks(2, train_one_step, number, folder)
-    else:  # as many tensors as an 8B Llama has
-        sharded.synthetic(folder, {f"p{n}": torch.randn(1000) for n in range(291)}, number, stage=3)
+    tensors = {f"p{n}": torch.randn(1000) for n in range(291)}  # as many as an 8B Llama has
+    sharded.synthetic(Path(sys.argv[2]), tensors, int(sys.argv[1]), stage=3)

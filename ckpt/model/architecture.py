@@ -19,7 +19,7 @@ from ckpt.errors import CkptError
 from ckpt.formats.jsonfile import Json
 from ckpt.model import modelconfig
 from ckpt.model.libraries import hub_kernels, quiet
-from ckpt.model.parameter_map import ParameterMap, Piece, Shape, Shapes, StoredParameter
+from ckpt.model.parameter_map import ParameterMap, Piece, Shape, Shapes, StoredParameter, fused
 
 _TASK_MAPPINGS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
@@ -237,16 +237,9 @@ def _rearranged(
     stack = ("MergeModulelist", 0)
     pieces: list[Piece] = []
 
-    if steps in ([stack], [stack, ("Concatenate", 1)]) and len(set(map(len, groups))) == 1:
-        start = 0
-        for group in groups:  # such as every expert's gate, then every expert's up projection
-            span = range(start, start + shapes[group[0]][0])
-            pieces += [Piece(key, expert, span, 0) for expert, key in enumerate(group)]
-            start = span.stop
-        if all(len(shapes[k]) == 2 and shapes[k] == shapes[g[0]] for g in groups for k in g):
-            return {
-                name: StoredParameter(None, tuple(pieces), (len(groups[0]), start, shapes[key][1]))
-            }
+    if steps in ([stack], [stack, ("Concatenate", 1)]):
+        if experts_as_one := fused(groups, shapes):
+            return {name: experts_as_one}
     elif steps == [("Concatenate", 0)]:
         start = 0
         for part in (key for group in groups for key in group):

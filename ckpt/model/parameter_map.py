@@ -7,8 +7,10 @@ parameter over many tensors, or leave out a tied one. This module has what the f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ckpt.formats.jsonfile import Json
 from ckpt.model import modelconfig
@@ -24,6 +26,14 @@ PLAIN_MODEL_TYPES = frozenset(
     qwen2 qwen3 smollm3 stablelm starcoder2
     """.split()
 )
+
+# Mixtures that are plain but for their experts, which are stored one by one and fused in memory:
+# the stored name of the block, and of each expert's gate, up and down projection.
+_QWEN_EXPERTS = ("mlp", "gate_proj", "up_proj", "down_proj")
+MIXTURE_TYPES = {
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe", "olmoe", "qwen2_moe", "qwen3_moe"), _QWEN_EXPERTS),
+}
 
 CONV1D_NAMES = ("c_attn", "c_fc", "c_proj", "q_attn")  # which some models give to nn.Linear too
 _EMBEDDINGS = ("embed_tokens", "tok_embeddings", "word_embeddings", "wte", "embed_in")
@@ -103,13 +113,60 @@ class ParameterMap:
 
 def plain(config: Json, shapes: Shapes, targets: Iterable[str]) -> ParameterMap | None:
     """The quick answer, for an adapter that stays within the layers of a well-known model."""
-    known = config.get("model_type") in PLAIN_MODEL_TYPES and "auto_map" not in config
-    if known and all(name.startswith("model.layers.") and name in shapes for name in targets):
-        return ParameterMap(
-            shapes,
-            stored_parameters={key: StoredParameter(key, inputs_first=False) for key in shapes},
-        )
+    kind = config.get("model_type")
+    if "auto_map" in config or kind not in (*PLAIN_MODEL_TYPES, *MIXTURE_TYPES):
+        return None
+    stored = {key: StoredParameter(key, inputs_first=False) for key in shapes}
+    if kind in MIXTURE_TYPES:
+        stored = _with_fused_experts(stored, shapes, config, *MIXTURE_TYPES[kind])
+    if all(name.startswith("model.layers.") and name in stored for name in targets):
+        return ParameterMap(shapes, stored_parameters=stored)
     return None
+
+
+def fused(groups: Sequence[Sequence[str]], shapes: Shapes) -> StoredParameter | None:
+    """Experts as one parameter: such as every expert's gate, then every expert's up projection."""
+    are_alike = len(set(map(len, groups))) == 1 and all(
+        len(shapes[key]) == 2 and shapes[key] == shapes[group[0]]
+        for group in groups
+        for key in group
+    )
+    if not are_alike:
+        return None
+    pieces, start = [], 0
+    for group in groups:
+        span = range(start, start + shapes[group[0]][0])
+        pieces += [Piece(key, expert, span, 0) for expert, key in enumerate(group)]
+        start = span.stop
+    return StoredParameter(None, tuple(pieces), (len(groups[0]), start, shapes[groups[0][0]][1]))
+
+
+def _with_fused_experts(
+    stored: dict[str, StoredParameter], shapes: Shapes, config: Json, block: str, *projections: str
+) -> dict[str, StoredParameter]:
+    """Name a mixture's tensors as transformers 5 does, in the layers that the config has."""
+    pattern = re.compile(rf"(model\.layers\.[0-9]+)\.{block}\.experts\.[0-9]+\.(\w+)\.weight")
+    experts: dict[str, Counter[str]] = defaultdict(Counter)
+    renamed, depth = {}, config.get("num_hidden_layers")
+    layers = set(map(str, range(min(depth, len(shapes))))) if type(depth) is int else set()
+    for key, stored_as in stored.items():
+        # DeepSeek and GLM store further layers, which only predict more tokens.
+        if key.startswith("model.layers.") and key.split(".")[2] not in layers:
+            continue
+        if match := pattern.fullmatch(key):
+            experts[match[1]][match[2]] += 1
+        elif ".experts." not in key:
+            renamed[key.replace(f".{block}.", ".mlp.")] = stored_as
+    for layer, counts in experts.items():
+        gate, up, down = (
+            [f"{layer}.{block}.experts.{n}.{name}.weight" for n in range(max(counts.values()))]
+            for name in projections
+        )
+        for name, groups in (("gate_up_proj", [gate, up]), ("down_proj", [down])):
+            is_whole = all(key in shapes for group in groups for key in group)
+            if parameter := is_whole and fused(groups, shapes):
+                renamed[f"{layer}.mlp.experts.{name}"] = replace(parameter, inputs_first=False)
+    return renamed
 
 
 def from_files(config: Json, shapes: Shapes, targets: list[str]) -> Iterator[ParameterMap]:
