@@ -36,8 +36,12 @@ def test_the_catalog_has_exactly_the_codes_that_the_source_gives():
 
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
+        for target, anchor in links:
+            text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
+            titles = re.findall(r"^#+ (.*)", text.lower(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+            assert anchor in ["", *anchors], f"{page.name} links to {target}#{anchor}"
 
 
 def examples():

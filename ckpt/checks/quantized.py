@@ -15,9 +15,8 @@ from ckpt.errors import CkptError
 from ckpt.formats import paths, quantized, values
 from ckpt.formats.jsonfile import Json
 from ckpt.formats.quantized import Dense
-from ckpt.formats.quantized.decoding import transposed
 from ckpt.formats.source import read_text
-from ckpt.formats.tensor import Tensors
+from ckpt.formats.tensor import Tensors, transposed
 from ckpt.model import architecture, modelconfig, quantization
 from ckpt.model.parameter_map import CONV1D_NAMES, ParameterMap, plain
 from ckpt.store import fingerprint, locate

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from ckpt import wording
 from ckpt.engine.results import unrounded
 from ckpt.errors import CkptError
-from ckpt.formats.tensor import LazyTensor, Tensors, concatenated
-from ckpt.model import architecture, modelconfig, parameter_map, saved_names
+from ckpt.formats.tensor import LazyTensor, Tensors, concatenated, transposed
+from ckpt.model import architecture, modelconfig, parameter_map
 from ckpt.model.draft import Draft
 from ckpt.model.parameter_map import CONV1D_NAMES, ParameterMap, Shape, StoredParameter
 
@@ -90,7 +90,7 @@ def _assembled(stored_as: StoredParameter, stored: Tensors) -> LazyTensor:
     for piece in pieces:
         whole, rows = stored[piece.key], len(piece.rows)
         if piece.transposed:
-            parts.append(saved_names.transposed(whole.part(piece.offset * rows, columns, rows)))
+            parts.append(transposed(whole.part(piece.offset * rows, columns, rows)))
         else:
             parts.append(whole.part(piece.offset * columns, rows, columns))
     return concatenated(parts, stored_as.shape)

@@ -10,11 +10,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ckpt import wording
 from ckpt.engine.recipes import Recipe
-from ckpt.formats.tensor import LazyTensor, built, concatenated
+from ckpt.formats.tensor import LazyTensor, concatenated, transposed
 from ckpt.model import architecture, modelconfig
 from ckpt.model.draft import Draft
 from ckpt.model.libraries import quiet
@@ -78,11 +76,3 @@ def _cut(whole: LazyTensor, piece: Piece) -> LazyTensor:
     columns = whole.elements // rows // (whole.shape[0] if is_stack else 1)
     part = whole.part((piece.expert * rows + piece.rows.start) * columns, len(piece.rows), columns)
     return transposed(part) if piece.transposed else part
-
-
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    def build() -> bytes:
-        cells = np.frombuffer(matrix.read(), f"V{matrix.dtype.bits // 8}")
-        return cells.reshape(matrix.shape).T.tobytes()
-
-    return LazyTensor(matrix.dtype, matrix.shape[::-1], reader=built(build))

@@ -14,8 +14,8 @@ from ckpt.engine.recipes import Recipe
 from ckpt.engine.results import result_of
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes
-from ckpt.formats.quantized.decoding import transposed
 from ckpt.formats.quantized.rounding import rounded_to_nf4
+from ckpt.formats.tensor import transposed
 from ckpt.model.draft import Draft
 from ckpt.store.manifest import Quantization
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from ckpt import wording
+from ckpt.engine import heap
 from ckpt.errors import CkptError
 from ckpt.formats import filenames, paths
 from ckpt.formats.ranks.training_state import KINDS, SavedState
@@ -45,7 +46,7 @@ from ckpt_trainer.setup import (
 )
 from ckpt_trainer.setup.inputs import Inputs, length_warnings, prepare
 from ckpt_trainer.setup.run_folder import Claim
-from ckpt_trainer.step import heap, machine, rng, schedule
+from ckpt_trainer.step import machine, rng, schedule
 from ckpt_trainer.step.micro_batches import MicroBatchRunner
 from ckpt_trainer.step.prefetch import Prefetcher
 from ckpt_trainer.step.schedule import Progress

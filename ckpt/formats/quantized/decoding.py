@@ -17,7 +17,7 @@ from ckpt.errors import CkptError
 from ckpt.formats import values
 from ckpt.formats.dtypes import DType
 from ckpt.formats.quantized.scheme import Matrix, ceil_div
-from ckpt.formats.tensor import LazyTensor, built
+from ckpt.formats.tensor import LazyTensor
 from ckpt.formats.values import Floats
 
 Bytes = NDArray[np.uint8]
@@ -56,14 +56,6 @@ def lazy(matrix: Matrix, dtype: DType) -> LazyTensor:
         assert not len(buffer), "read past the end of a tensor"
 
     return LazyTensor(dtype, matrix.shape, reader=read)
-
-
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    def build() -> bytes:
-        stored = np.frombuffer(matrix.read(), f"u{matrix.dtype.bits // 8}")
-        return stored.reshape(matrix.shape).T.tobytes()
-
-    return LazyTensor(matrix.dtype, matrix.shape[::-1], reader=built(build))
 
 
 def tiles(rows: range, row_length: int, origin: int) -> Iterator[slice]:
