@@ -45,8 +45,8 @@ def merge_from_the_hub(name: str, folder: Path) -> None:
         subprocess.run(["cmp", file, folder / "local" / file.name], check=True)
     print(
         f"\n{name}: --no-cache gave the local merge's bytes in {seconds:.1f} s and "
-        f"{peak / 1e6:,.0f} MB. It moved {hub.weight_bytes / size_bytes(base):.3f} times the base in "
-        f"{hub.weight_requests:,} requests, and cached {size_bytes(cache):,} bytes."
+        f"{peak / 1e6:,.0f} MB. It moved {hub.weight_bytes / size_bytes(base):.3f} times the base "
+        f"in {hub.weight_requests:,} requests, and cached {size_bytes(cache):,} bytes."
     )
     for made in (cache, output, folder / "local"):
         shutil.rmtree(made)

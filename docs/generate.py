@@ -64,7 +64,7 @@ the reason.
 | Format | Read | Notes |
 |---|---|---|
 | safetensors | yes | One file or shards, in every dtype of the format |
-| `.bin`, `.pt` and `.pth` pickles | yes | Zip or legacy, one file or shards. No code in them runs. |
+| Pickles: `.bin`, `.pt` | yes | Zip or legacy, one file or shards. Their code never runs. |
 | JSON, YAML and data files | yes | UTF-8 with or without a byte order mark, or UTF-16 |"""
 
 REFERENCE = """\
