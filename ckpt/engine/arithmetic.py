@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -20,10 +20,29 @@ from ckpt.formats.tensor import LazyTensor
 Step = Callable[[torch.Tensor, slice], object]
 
 
-@contextlib.contextmanager
-def exact_matmul() -> Iterator[None]:
-    """Switch off TF32 and its CPU counterpart, which a calling program may have switched on."""
-    with contextlib.ExitStack() as undo:
+class _ExactMatmul:
+    """Switches off TF32 and its CPU counterpart, which a calling program may have switched on.
+
+    The settings belong to the process, so the last thread to leave gives the caller's back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._switch(self._undo)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+    @staticmethod
+    def _switch(undo: contextlib.ExitStack) -> None:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         if hasattr(torch.backends, "fp32_precision"):  # since 2.9, and not to be mixed with the old
             for backend in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul")):  # noqa: B009
@@ -32,7 +51,9 @@ def exact_matmul() -> Iterator[None]:
         else:
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
-        yield
+
+
+exact_matmul = _ExactMatmul()
 
 
 class Arithmetic:

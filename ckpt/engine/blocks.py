@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,14 @@ def rows_in_one(recipe: Recipe, device: Device) -> int:
     block_bytes = device.block_bytes // max(1, len(recipe.operands))  # many need no more memory
     widest = max(recipe.dtype.bits, recipe.source.dtype.bits) // 8
     return max(1, block_bytes // (widest * recipe.columns))
+
+
+def start_torch(device: Device, settings: contextlib.ExitStack) -> Arithmetic:
+    """Import torch and set it up. Closing `settings` gives the calling program its own back."""
+    from ckpt.engine import arithmetic
+
+    settings.enter_context(arithmetic.exact_matmul)
+    return arithmetic.Arithmetic(device)
 
 
 def compute(

@@ -131,10 +131,11 @@ class _Pipeline:
     def __init__(self, device: Device, stack: contextlib.ExitStack, needs_torch: bool) -> None:
         self._device = device
         self._free = [Buffers(device) for _ in range(2 * device.workers + 2)]
-        self._settings = stack.enter_context(contextlib.ExitStack())
+        settings = stack.enter_context(contextlib.ExitStack())
         self._arithmetic: Future[Arithmetic] = Future()
         if needs_torch:  # which takes seconds to import, so the copies go ahead meanwhile
-            self._arithmetic = stack.enter_context(ThreadPoolExecutor(1)).submit(self._start_torch)
+            importer = stack.enter_context(ThreadPoolExecutor(1))
+            self._arithmetic = importer.submit(blocks.start_torch, device, settings)
         self._pool = ThreadPoolExecutor(device.workers, "ckpt-block")
         stack.callback(self._pool.shutdown, cancel_futures=True)
 
@@ -153,12 +154,6 @@ class _Pipeline:
             oldest, result, buffers = pending.popleft()
             yield oldest, *result.result()
             self._free.append(buffers)
-
-    def _start_torch(self) -> Arithmetic:
-        from ckpt.engine import arithmetic
-
-        self._settings.enter_context(arithmetic.exact_matmul())
-        return arithmetic.Arithmetic(self._device)
 
     def _split(self, name: str, recipe: Recipe) -> Iterator[_Block]:
         length, step = recipe.size_bytes, self._device.block_bytes

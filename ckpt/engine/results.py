@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import contextlib
+import functools
 
 from ckpt.engine import blocks
 from ckpt.engine.devices import Cpu
 from ckpt.engine.recipes import Recipe
 from ckpt.formats.tensor import LazyTensor
-
-if TYPE_CHECKING:
-    from ckpt.engine.arithmetic import Arithmetic
 
 
 def result_of(recipe: Recipe) -> LazyTensor:
@@ -26,7 +24,9 @@ def result_of(recipe: Recipe) -> LazyTensor:
         while len(buffer):
             first = start // row_bytes // step * step
             rows = range(first, min(first + step, recipe.rows))
-            output, _ = blocks.compute(recipe, rows, buffers, _arithmetic)
+            with contextlib.ExitStack() as settings:
+                arithmetic = functools.partial(blocks.start_torch, Cpu(), settings)
+                output, _ = blocks.compute(recipe, rows, buffers, arithmetic)
             wanted = output[start - first * row_bytes :][: len(buffer)]
             buffer[: len(wanted)] = wanted
             buffer, start = buffer[len(wanted) :], start + len(wanted)
@@ -37,9 +37,3 @@ def result_of(recipe: Recipe) -> LazyTensor:
 def unrounded(recipe: Recipe) -> LazyTensor:
     """The same, but without a mere cast, which would cost master weights their precision."""
     return result_of(recipe) if recipe.updates or recipe.operands else recipe.source
-
-
-def _arithmetic() -> Arithmetic:
-    from ckpt.engine.arithmetic import Arithmetic
-
-    return Arithmetic(Cpu())

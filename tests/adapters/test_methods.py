@@ -109,6 +109,18 @@ def test_stages_of_any_methods_equal_their_merges_in_turn(bases, tmp_path, out):
     assert_same_tensors(out, tmp_path / "later-merged")
 
 
+def test_a_method_on_a_lora_leaves_the_callers_threads_as_they_were(base, tmp_path, out):
+    stages = [tmp_path / "lora", tmp_path / "ia3"]
+    tiny.save_adapter(stages[0], base)
+    trained(stages[1], base, "IA3")
+    torch.set_num_threads(2)
+    try:
+        ckpt.merge(*stages, output=out)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_pruned_adalora_keeps_the_scale_that_it_was_trained_with(base, tmp_path, out):
     live = methods.adapt(tiny.load(base), "ADALORA")
     pattern = {}
