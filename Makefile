@@ -41,10 +41,14 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.merge
+	$(BIN)/python -m benchmarks.methods
+	$(BIN)/python -m benchmarks.quantized_bases
+	$(BIN)/python -m benchmarks.shard_formats
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.validate
 	$(BIN)/python -m benchmarks.consolidate
 	$(BIN)/python -m benchmarks.train
+	$(BIN)/python -m benchmarks.train_kinds
 	$(BIN)/python -m benchmarks.tokenizing
 	$(BIN)/python -m benchmarks.kills
 	$(SIMULATED) -m benchmarks.estimate --parts gpu

@@ -2,7 +2,7 @@
 
 python -m benchmarks.merge [ROW...] [--rounds 3] [--no-peers] [--inputs FOLDER] [--device cuda]
 
-All rows together need 35 GB of disk. mergekit is the peer where it can be imported.
+The usual rows need 20 GB of disk. mergekit is the peer where it can be imported.
 """
 
 import argparse
@@ -168,14 +168,16 @@ def main() -> None:
 
     with harness.scratch(options.scratch) as scratch:
         inputs = (options.inputs or scratch).resolve()
-        needed = dict.fromkeys(name for row in rows for name in inputs_of(row))
-        if absent := [name for name in needed if not (inputs / name).exists()]:
-            harness.run_once(harness.python("benchmarks.inputs", inputs, *absent))
         print(harness.prepare())
         print("| Work | ckpt | Its CPU time | `cp` | ckpt / `cp` | Target | Peer | Peer / ckpt |")
         print("|---|---|---|---|---|---|---|---|")
-        for row in rows:
+        for done, row in enumerate(rows, 1):
+            if absent := [name for name in inputs_of(row) if not (inputs / name).exists()]:
+                harness.run_once(harness.python("benchmarks.inputs", inputs, *absent))
             print(measure(row, inputs, scratch, options), flush=True)
+            still_needed = {name for later in rows[done:] for name in inputs_of(later)}
+            for name in set() if options.inputs else set(inputs_of(row)) - still_needed:
+                shutil.rmtree(inputs / name)
 
 
 if __name__ == "__main__":
