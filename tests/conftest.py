@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -10,9 +11,11 @@ import hypothesis
 import pytest
 import torch
 from click.testing import CliRunner
+from huggingface_hub import constants, snapshot_download
 
 from ckpt.cli.main import cli
-from fixtures import simulated_gpu, tiny
+from ckpt.formats import remote
+from fixtures import simulated_gpu, stand_in_hub, tiny
 from tests.helpers import has
 
 hypothesis.settings.register_profile(
@@ -85,8 +88,6 @@ def command():
 
 @pytest.fixture(scope="session")
 def download():
-    from huggingface_hub import snapshot_download
-
     def fetch(repo):
         try:
             return snapshot_download(
@@ -96,3 +97,23 @@ def download():
             pytest.skip(f"{repo} cannot be downloaded: {type(error).__name__}")
 
     return fetch
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Serves a folder as the one repository of a Hub on loopback."""
+    with contextlib.ExitStack() as stack:
+
+        def start(folder, **behaviour):
+            hub = stack.enter_context(stand_in_hub.serving(stand_in_hub.Hub([folder], **behaviour)))
+            template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+            monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
+            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            return hub
+
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(remote, "_WAITS_SECONDS", (0, 0, 0))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+        yield start

@@ -15,7 +15,7 @@ from packaging.version import Version
 from ckpt.checks.catalog import CODES
 from ckpt.cli.main import cli
 from fixtures import self_wrapping as towers
-from fixtures import sharded, tiny, training, vision
+from fixtures import sharded, stand_in_hub, tiny, training, vision
 
 ROOT = Path(__file__).parents[1]
 WITH_THEIR_OWN_TEST = ("second-stage.md", "training-images.md")
@@ -61,6 +61,7 @@ def users_folder(tmp_path_factory):
         tiny.save_adapter(folder / name, base, seed)
     sharded.synthetic(folder / "runs/zero3", tiny.read_tensors(base), ranks=2, stage=3, adam=True)
     shutil.copy(base / "config.json", folder / "runs/zero3")
+    sharded.save_as_lightning(folder / "lightning/last.ckpt", sharded.trained_once(base))
     tiny.train_run(folder / "their-run", base, 4)
     data = training.write_jsonl(folder / "train.jsonl", training.rows())
     config = {"model_name_or_path": str(base), "train_file": data.name, "output_dir": "runs/stage1"}
@@ -70,8 +71,11 @@ def users_folder(tmp_path_factory):
 
 @pytest.mark.xdist_group("docs")
 @pytest.mark.parametrize(("language", "text"), list(examples()))
-def test_the_examples_run(language, text, users_folder, tmp_path, monkeypatch, command):
+def test_the_examples_run(language, text, users_folder, tmp_path, monkeypatch, command, serve):
     monkeypatch.chdir(shutil.copytree(users_folder, tmp_path / "user"))
+    if "org/name" in text:
+        serve(users_folder / "models/llama")
+        text = text.replace("org/name", stand_in_hub.REPO)
     if language == "python":
         arguments = transformers.TrainingArguments("out", max_steps=1, report_to=[], use_cpu=True)
         rows = [{"input_ids": [1, 2], "labels": [1, 2]}]

@@ -1,6 +1,5 @@
 """The oracle is the same merge from a local copy of the base."""
 
-import contextlib
 import json
 import os
 import random
@@ -11,12 +10,11 @@ import types
 
 import pytest
 import torch
-from huggingface_hub import constants
 
 import ckpt
 from ckpt.formats import read_ahead, remote
 from ckpt.formats.tensor import Extent
-from fixtures import stand_in_hub, tiny
+from fixtures import tiny
 from fixtures.stand_in_hub import REPO
 from tests.helpers import codes, refused
 
@@ -35,25 +33,6 @@ def made(tmp_path_factory):
     tiny.edit_json(folder / "adapter/adapter_config.json", base_model_name_or_path=REPO)
     ckpt.merge(folder / "adapter", base=folder / "single", output=folder / "local")
     return folder
-
-
-@pytest.fixture
-def serve(tmp_path, monkeypatch):
-    with contextlib.ExitStack() as stack:
-
-        def start(folder, **behaviour):
-            hub = stack.enter_context(stand_in_hub.serving(stand_in_hub.Hub([folder], **behaviour)))
-            template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-            monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
-            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-            return hub
-
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(remote, "_WAITS_SECONDS", (0, 0, 0))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
-        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-        yield start
 
 
 def size(folder):

@@ -134,8 +134,8 @@ def test_absurd_counts_are_refused_wherever_they_are(action, sizes, settings, ba
     ("verb", "key", "value"),
     [
         ("train", "target_modules", SLOW_PATTERN),
-        ("estimate", "exclude_modules", SLOW_PATTERN),
-        ("estimate", "rank_pattern", {SLOW_PATTERN: 2}),
+        pytest.param("estimate", "exclude_modules", SLOW_PATTERN, marks=pytest.mark.slow),
+        pytest.param("estimate", "rank_pattern", {SLOW_PATTERN: 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_pattern_that_hangs_peft_is_refused(verb, key, value, config):

@@ -30,6 +30,7 @@ def weights(result):
     return tiny.read_tensors(Path(result.checkpoint))
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit(train, tmp_path):
     # The last step has one sample, so two ranks have none.
     changes = {
@@ -86,7 +87,9 @@ def test_one_update_however_the_step_is_shared_out(train, settings, tmp_path):
     )
 
 
-@pytest.mark.parametrize("victim", ["launcher-usr1", "launcher-kill", "rank-kill"])
+@pytest.mark.parametrize(
+    "victim", ["launcher-usr1", pytest.param("launcher-kill", marks=pytest.mark.slow), "rank-kill"]
+)
 def test_no_process_is_left_behind(victim, settings, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(yaml.safe_dump({**settings, "max_steps": 100_000, "save_total_limit": 2}))

@@ -35,7 +35,7 @@ PLAIN = {"lora": {"r": 3, "target_modules": ["q_proj", "v_proj"]}, "max_steps": 
         {"zero_stage": 1, **FULL},
         {"zero_stage": 2, "bf16": True, "offload": "optimizer", **FULL},
         {"zero_stage": 3, "bf16": True, "gradient_checkpointing": True},
-        {"zero_stage": 3, "offload": "all", **FULL},
+        pytest.param({"zero_stage": 3, "offload": "all", **FULL}, marks=pytest.mark.slow),
     ],
     ids=["1", "2-bf16-offload", "3-lora-bf16", "3-offload"],
 )
@@ -165,6 +165,7 @@ def start(*command):
     )
 
 
+@pytest.mark.slow
 def test_killing_a_rank_during_a_save_leaves_no_process(settings, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(yaml.safe_dump(settings | {"max_steps": 100_000, "zero_stage": 3}))
@@ -184,6 +185,7 @@ def test_killing_a_rank_during_a_save_leaves_no_process(settings, tmp_path):
     assert ckpt.validate(tmp_path / "run").resume.verdict == "exactly"
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_are_killed_and_resume(settings, tmp_path):
     changes = settings | {"zero_stage": 2, "max_steps": 40, "save_total_limit": 2}
     whole, _ = on_ranks(2, ckpt_trainer.train, changes | {"output_dir": tmp_path / "whole"})
