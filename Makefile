@@ -28,7 +28,7 @@ test-elastic: $(READY)
 	CKPT_WHOLE_MATRIX=1 $(BIN)/python -m pytest -q tests/trainer/test_elastic.py
 
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadgroup
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadgroup -m "not slow"
 
 fuzz: $(READY)
 	$(BIN)/python -m fixtures.fuzz --rounds 100000

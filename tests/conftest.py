@@ -11,7 +11,7 @@ import hypothesis
 import pytest
 import torch
 from click.testing import CliRunner
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, file_download, snapshot_download
 
 from ckpt.cli.main import cli
 from ckpt.formats import remote
@@ -108,7 +108,8 @@ def serve(tmp_path, monkeypatch):
             hub = stack.enter_context(stand_in_hub.serving(stand_in_hub.Hub([folder], **behaviour)))
             template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
             monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
-            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            for module in (constants, file_download):  # where older versions keep a copy
+                monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
             return hub
 
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))

@@ -40,11 +40,11 @@ def test_a_base_that_is_replaced_during_a_merge(replace, tmp_path, out):
 
 
 def test_a_tokenizer_that_is_replaced_during_a_merge(adapter, base, out):
-    with refused("input-changed", "chat_template"):
+    with refused("input-changed", "tokenizer.json"):
         ckpt.merge(
             adapter,
             output=out,
-            progress=once(lambda: (base / "chat_template.jinja").write_text("x")),
+            progress=once(lambda: (base / "tokenizer.json").write_text("x")),
         )
 
 
@@ -107,7 +107,7 @@ def test_the_hash_of_a_base_costs_no_second_read(tmp_path, out):
 def test_an_edited_config_of_our_base_is_only_a_warning(adapter, tmp_path, out):
     ckpt.merge(adapter, output=tmp_path / "merged")
     tiny.save_adapter(tmp_path / "second", tmp_path / "merged", seed=2)
-    faults.rewritten("chat_template.jinja", bytes.swapcase)(tmp_path / "merged")
+    faults.rewritten("tokenizer.json", lambda text: text.replace(b"\n", b" "))(tmp_path / "merged")
     assert codes(ckpt.merge(tmp_path / "second", output=out)) == {"manifest-stale"}
 
 

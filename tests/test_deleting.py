@@ -270,8 +270,8 @@ def scatter(draw, run, output):
             file.write_bytes(f"added {number}".encode())
             kept.append(file.read_bytes())
     if draw.random() < 0.5:
-        edited = draw.choice([output, *checkpoints[:-1]]) / "chat_template.jinja"
-        edited.write_bytes(edited.read_bytes().swapcase())
+        edited = draw.choice([output, *checkpoints[:-1]]) / "tokenizer.json"
+        edited.write_bytes(edited.read_bytes().replace(b"\n", b" "))
         kept.append(edited.read_bytes())
     for name in draw.sample(_FOLDER_NAMES, 2):
         original = draw.choice(checkpoints)

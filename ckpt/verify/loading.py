@@ -18,7 +18,7 @@ from ckpt.verify.deferred import Deferred
 from ckpt.verify.weight_files import Tensors
 
 # Earlier versions copy each tensor into a model that is already in memory.
-STREAMS = int(transformers.__version__.partition(".")[0]) >= 5
+IS_TRANSFORMERS_5 = int(transformers.__version__.partition(".")[0]) >= 5
 _SERIAL_SWITCH = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -46,7 +46,7 @@ def load(folder: Path, cls: Any, config: Any) -> Loaded:
 
     sources = {name: t.source for name, t in state.items() if isinstance(t, Deferred)}
     stored = {name: source.stored for name, source in sources.items()}
-    if STREAMS:
+    if IS_TRANSFORMERS_5:
         used = {key for source in sources.values() for key in source.keys}
         unused = tensors.keys() - used - state.keys()
     else:

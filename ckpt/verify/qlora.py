@@ -34,7 +34,7 @@ def round_weights(model: Any, names: Collection[str], rounding: Rounding) -> Non
         is_conv1d = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
         compute = functools.partial(_rounded, weight, is_conv1d, rounding)
         rounded = deferred.computed(weight.shape, weight.dtype, compute)
-        new = rounded if loading.STREAMS else deferred.whole(rounded)
+        new = rounded if loading.IS_TRANSFORMERS_5 else deferred.whole(rounded)
         loading.set_tensor(model, name, deferred.parameter(new))
 
 

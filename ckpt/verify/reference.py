@@ -126,7 +126,7 @@ class Reference:
                 _overwrite(place, tensor)
             else:
                 rest[key] = tensor
-        if rest and loading.STREAMS:  # they may have the names that the base's files use
+        if rest and loading.IS_TRANSFORMERS_5:  # they may have the names that the base's files use
             renamed, _ = loading.from_tensors(
                 type(self.model), self.model.config, self.base.tensors | rest
             )

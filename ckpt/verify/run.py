@@ -58,7 +58,7 @@ def check_possible(base: Path, stages: Sequence[Stage], *, trust_remote_code: bo
             "--verify lets bitsandbytes round the base under a QLoRA, and it is not installed.",
             "pip install bitsandbytes",
         )
-    if not loading.STREAMS:
+    if not loading.IS_TRANSFORMERS_5:
         needed = 3 * 4 * sum(tensor.numel() for tensor in tensors.values())  # three fp32 models
         if needed > (free := psutil.virtual_memory().available):
             raise unavailable(

@@ -15,7 +15,7 @@ from ckpt import wording
 from ckpt.formats import filenames
 from ckpt.verify import deferred, reference, sentence_modules, weight_files
 from ckpt.verify.interface import reported_as, unavailable
-from ckpt.verify.loading import Loaded
+from ckpt.verify.loading import IS_TRANSFORMERS_5, Loaded
 from ckpt.verify.reference import Reference
 from ckpt.verify.weight_files import Tensors
 
@@ -80,6 +80,8 @@ def differences(
 
 def false_tie(output: Loaded) -> Iterator[str]:
     """Report a tie flag over two different tensors, which only transformers 5 forgives."""
+    if not IS_TRANSFORMERS_5:  # transformers 4 has tied them as it loaded, if its flag was set
+        return
     model = output.model
     table, head = reference.embeddings(model), model.get_output_embeddings()
     # In an encoder-decoder the flag may also scale the output, so it has to stay.

@@ -4,7 +4,7 @@ import pytest
 
 import ckpt
 from fixtures import tiny
-from tests.helpers import assert_computes, codes, refused
+from tests.helpers import assert_computes, codes, needs, refused
 
 
 @pytest.mark.parametrize("init", ["pissa", "olora"])
@@ -18,10 +18,9 @@ from tests.helpers import assert_computes, codes, refused
 )
 def test_the_start_is_worked_out_from_the_base(init, kind, settings, tmp_path, out):
     base = tiny.save_base(tmp_path / "base", kind)
-    try:
-        live = tiny.save_adapter(tmp_path / "adapter", base, init_lora_weights=init, **settings)
-    except RuntimeError:
-        pytest.skip("this PEFT cannot start it on a Conv1D")
+    if kind == "gpt2":
+        needs("peft>=0.22")  # 0.14 starts it on a Conv1D with the sides swapped
+    live = tiny.save_adapter(tmp_path / "adapter", base, init_lora_weights=init, **settings)
     result = ckpt.merge(tmp_path / "adapter", output=out, verify=True)
     assert_computes(out, live)
     assert not codes(result)

@@ -58,6 +58,8 @@ def bases(tmp_path_factory):
 
 
 def trained(folder, base, method, **settings):
+    if method == "VERA":
+        needs("peft>=0.22")  # 0.14 does not load the saved projections, so ckpt refuses there
     live = methods.adapt(tiny.load(base), method, **settings)
     live.save_pretrained(folder)
     return live

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.store import manifest
 from fixtures import sharded, tiny
-from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, refused
+from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, needs, refused
 
 
 def tuned_copy(base, folder, seed, dtype=torch.float32):
@@ -193,6 +193,7 @@ def test_blending_then_merging_equals_blending_the_merges(terms, tied, tmp_path_
     ids=["experts", "tokens", "lora-bias"],
 )
 def test_other_layers_blend(kind, loras, tmp_path, out):
+    needs("peft>=0.22")  # 0.14 lacks these layers, or merges lora_bias without its scale
     base, adapters = tiny.save_base(tmp_path / "base", kind), [tmp_path / "a", tmp_path / "b"]
     states = [tiny.load(base).state_dict()]
     for seed, (adapter, lora) in enumerate(zip(adapters, loras, strict=True)):

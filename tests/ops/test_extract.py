@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.adapters import low_rank
 from fixtures import tiny
-from tests.helpers import assert_computes, assert_same_outputs, codes, load_adapter, refused
+from tests.helpers import assert_computes, assert_same_outputs, codes, has, load_adapter, refused
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1}
 
@@ -72,7 +72,8 @@ def test_at_full_rank_a_fine_tune_loses_nothing(kind, settings, tmp_path, out):
     tuned = fine_tuned(tiny.load(base), tmp_path / "tuned")
     result = ckpt.extract(tmp_path / "tuned", base=base, rank=32, output=out)
     assert not result.findings and max(result.errors.values()) < 1e-5
-    assert_same_outputs(peft.PeftModel.from_pretrained(tiny.load(base), out), tuned, atol=1e-3)
+    if kind != "t5" or has("transformers>=5"):  # else PEFT replaces only one of the shared tables
+        assert_same_outputs(peft.PeftModel.from_pretrained(tiny.load(base), out), tuned, atol=1e-3)
     ckpt.merge(out)
     assert_computes(tmp_path / "out-merged", tuned, atol=1e-3)
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import ckpt
 from fixtures import tiny
-from tests.helpers import assert_computes, needs, refused
+from tests.helpers import assert_computes, has, needs, refused
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
@@ -108,7 +108,8 @@ def test_an_adapter_on_one_tower_of_clip(tower, tmp_path, out):
     cls = getattr(transformers, tower)
     live = tiny.adapt(tiny.load(tmp_path / "base", cls))
     live.save_pretrained(tmp_path / "adapter")
-    result = ckpt.merge(tmp_path / "adapter", output=out, verify=True)
+    # On transformers 4, PEFT looks for both towers, and the check is unavailable.
+    result = ckpt.merge(tmp_path / "adapter", output=out, verify=has("transformers>=5"))
     assert type(tiny.load(out)) is transformers.CLIPModel
     assert len(result.changed) == 4
     torch.testing.assert_close(tiny.outputs(tiny.load(out, cls)), tiny.outputs(live))

@@ -13,7 +13,7 @@ import transformers
 import ckpt
 import ckpt_trainer
 from fixtures import tiny
-from tests.helpers import refused
+from tests.helpers import has, refused
 
 ACTIONS = pytest.mark.parametrize("action", [ckpt_trainer.train, ckpt_trainer.estimate])
 SLOW_PATTERN = r"(.*)*(.*)*\.k_proj"
@@ -95,6 +95,8 @@ def test_any_null_or_wrong_type_works_or_is_refused_by_name(action, seed, settin
         [f"lr_scheduler_kwargs.{key}" for key in ("num_cycles", "timescale", "last_epoch")],
         [f"deepspeed.zero_optimization.{key}" for key in ("stage", "offload_optimizer")],
     ]
+    if not has("transformers>=5"):  # whose configs are the first to check their types
+        del sections[2]
     for number, keys in enumerate(sections * 4):
         key, value = draw.choice(keys), draw.choice(["null", "[[]]", "[null]", "-0.5"])
         try:

@@ -93,7 +93,7 @@ def test_an_earlier_stage_is_rounded_to_the_bases_dtype(tmp_path, out):
 
     ckpt.merge(first, output=tmp_path / "unrounded", dtype="float32")
     ckpt.merge(second, base=tmp_path / "unrounded", output=tmp_path / "wrong")
-    with refused("verify-failed", NORM):
+    with refused("verify-failed", "norm.weight"):
         verify(tmp_path / "wrong", base, [Stage(first, first), Stage(second, second)])
 
 

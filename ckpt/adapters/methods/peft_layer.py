@@ -94,8 +94,9 @@ def _in_peft(adapter: Adapter, outline: Outline) -> Iterator[None]:
         except Exception as error:  # PEFT raises anything for settings that do not fit
             raise CkptError(
                 "adapter-config-mismatch",
-                f"PEFT cannot put {adapter.name} on {outline.layer.module}, which is "
-                f"{wording.shape(outline.shape)} in the base: {wording.cause(error)}.",
+                f"PEFT cannot put {adapter.name} as {adapter.method.name} on "
+                f"{outline.layer.module}, which is {wording.shape(outline.shape)} in the base: "
+                f"{wording.cause(error)}.",
                 "Give the model that it was trained on with --base, copy the right config from "
                 "the run, or install the version of PEFT that trained it.",
             ) from error
