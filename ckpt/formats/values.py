@@ -124,8 +124,9 @@ def encode(numbers: NDArray[Any], dtype: DType, output: memoryview) -> None:
     carried &= 1
     carried += 0x7FFF
     carried += bits
+    carried >>= 16
     stored = np.frombuffer(output, np.uint16)
-    np.right_shift(carried, 16, out=stored, casting="unsafe")
+    stored[:] = carried  # faster than a shift that also casts, which NumPy does through a buffer
     if len(numbers) and np.isnan(numbers.max()):  # whose carry can reach the sign
         stored[np.isnan(numbers)] = 0x7FC0
 
