@@ -174,8 +174,8 @@ def config_of(checkpoint: Checkpoint) -> LoraConfig:
             "adapter-config-missing",
             f"{checkpoint.name} has no {filenames.ADAPTER_CONFIG}. The tensors show the rank and "
             "the targets, but not lora_alpha, which sets the strength of the update.",
-            f"Copy the config from the run, or give its lora_alpha: "
-            f"{wording.command('recover', checkpoint.name, '--alpha', 'ALPHA')}",
+            f"Copy the config from the run, or give its lora_alpha and its base: "
+            f"{wording.command('recover', checkpoint.name, '--alpha', 'ALPHA', '--base', 'BASE')}",
         )
     return LoraConfig(checkpoint.adapter_config, str(checkpoint.folder / filenames.ADAPTER_CONFIG))
 

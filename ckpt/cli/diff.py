@@ -115,6 +115,8 @@ def _audit(screen: Screen, result: Difference, audit: Audit) -> None:
         "checked",
         f"{wording.count(audit.tensors, 'tensor')}, of which {audit.adapted:,} are adapted",
     )
+    if audit.survived_rounding is not None:
+        screen.field("rounding", f"{audit.survived_rounding:.1%} of the update survived")
     by_problem = defaultdict(list)
     for fault in audit.faults:
         by_problem[fault.problem].append(fault.name)

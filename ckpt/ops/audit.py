@@ -12,6 +12,7 @@ from ckpt import wording
 from ckpt.adapters import embedded
 from ckpt.checks.stages import LoadedAdapter
 from ckpt.engine import devices, executor
+from ckpt.engine.measures import Measures
 from ckpt.engine.recipes import Recipe, Rescale, Round
 from ckpt.errors import CkptError
 from ckpt.formats import dtypes, values
@@ -40,6 +41,7 @@ class Audit:
     tensors: int
     adapted: int  # those among them that the adapters change
     faults: tuple[Fault, ...]
+    survived_rounding: float | None = None  # the share of the update, as `merge` reports it
 
 
 def audit(
@@ -57,8 +59,13 @@ def audit(
     if not result.ok and any(each.stage.quantization for each in loaded):
         # Other tools merge a QLoRA into the unrounded weights, as --unrounded-base does.
         unrounded = _audit(opened, qlora.settle(loaded, read.guard, rounds_base=False), merged)
-        return min(result, unrounded, key=lambda each: len(each.faults))
+        return min(unrounded, result, key=_disorder)
     return result
+
+
+def _disorder(each: Audit) -> tuple[int, int]:
+    """Against the weights that were really meant, one mistake gives one kind of fault."""
+    return len(each.faults), len({fault.problem for fault in each.faults})
 
 
 def _audit(opened: BaseModel, loaded: Sequence[LoadedAdapter], merged: Checkpoint) -> Audit:
@@ -87,7 +94,10 @@ def _audit(opened: BaseModel, loaded: Sequence[LoadedAdapter], merged: Checkpoin
         Fault(name, problem) for name, tally in tallies.items() if (problem := tally.problem())
     ]
     faults.sort(key=lambda fault: wording.natural_order(fault.name))
-    return Audit(not faults, len(recipes), len(draft.changed(opened.tensors)), tuple(faults))
+    adapted = len(draft.changed(opened.tensors))
+    measures = sum((tally.measures for tally in tallies.values()), Measures())
+    survived = None if faults else measures.survived
+    return Audit(not faults, len(recipes), adapted, tuple(faults), survived)
 
 
 def _line_up(
@@ -161,6 +171,10 @@ class _Tally:
         excess = np.abs(error) - 4 * self._step * np.maximum(np.abs(exact), np.abs(before))
         self._largest_excess = max(self._largest_excess, float(excess.max(initial=0)))
         self._largest_update = max(self._largest_update, float(np.abs(update).max(initial=0)))
+
+    @property
+    def measures(self) -> Measures:
+        return Measures(update=self._update, rounding=self._error if self._update else 0)
 
     def problem(self) -> str | None:
         error, ideal, update, size = map(

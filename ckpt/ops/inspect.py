@@ -307,9 +307,8 @@ def _next_commands(subject: Subject, findings: list[Finding]) -> tuple[str, ...]
         return ()  # each error has its own next step
     if subject.checkpoint.is_sharded:
         described = subject.checkpoint.config or subject.checkpoint.adapter_config
-        return (
-            wording.command("consolidate", subject.name, *([] if described else ["--as", "raw"])),
-        )
+        ways = [()] if described else [("--base", "BASE"), ("--as", "raw")]
+        return tuple(wording.command("consolidate", subject.name, *flags) for flags in ways)
     if (training := subject.checkpoint.training) and not training.is_finished:
         return (wording.command("resume-train", subject.checkpoint.home.parent),)
     if "adapter-alters-base" in codes and subject.config and subject.config.has_recomputable_start:

@@ -358,6 +358,8 @@ def _config(
     kept = (
         {k: config.raw.get(k) for k in ("base_model_name_or_path", "task_type")} if config else {}
     )
+    if config is None:
+        report.found.append(f"{source.name} has no adapter_config.json.")
     rebuilt = inferred.config_for(source.name, found, lambda *_: alpha, **kept)
     report.changed.append(
         f"Rebuilt adapter_config.json from the tensors: rank {rebuilt.raw['r']}, "

@@ -114,12 +114,12 @@ def rounding_findings(measures: Measures, dtype: dtypes.DType) -> list[Finding]:
         return []
     remedy = "--dtype float32"
     if dtype == dtypes.BF16:
-        remedy = "--dtype float16, which is 8 times finer at the same size, or with " + remedy
+        remedy = "--dtype float16, which is 8 times finer at the same size, or " + remedy
     return [
         finding(
             "rounding-loss",
             f"The update is so small beside the weights that only {survived:.0%} of it survived "
-            f"rounding to {dtype.name}. The merged model may do worse than base + adapter.",
-            f"Run this again with {remedy}, and load the result in that dtype.",
+            f"rounding to {dtype.name}. The merged model has lost much of the training.",
+            f"Run this again with --force and {remedy}, and load the result in that dtype.",
         )
     ]

@@ -421,6 +421,11 @@ def test_a_folder_without_weights_gets_just_that_finding(tmp_path):
     assert (result.serving.verdict, result.serving.commands) == ("unknown", ())
 
 
+def test_an_adapter_with_an_error_gets_no_commands(adapter):
+    tiny.rename_tensors(adapter, lambda name: f"module.{name}")
+    assert ckpt.validate(adapter, target="vllm").serving.commands == ()
+
+
 def test_an_unknown_target_is_refused(base):
     with pytest.raises(ValueError, match="ollama"):
         ckpt.validate(base, target="ollama")

@@ -215,3 +215,12 @@ def test_a_gpu_holds_blocks_and_never_the_model(tmp_path, out):
     torch.testing.assert_close(
         tiny.read_tensors(out), tiny.read_tensors(tmp_path / "cpu"), atol=1e-6, rtol=1e-6
     )
+
+
+def test_an_audit_reports_the_rounding_that_the_merge_did(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", dtype=torch.bfloat16)
+    tiny.save_adapter(tmp_path / "adapter", base)
+    merged = ckpt.merge(tmp_path / "adapter", output=out)
+    audit = ckpt.diff(base, out, with_adapters=[tmp_path / "adapter"]).audit
+    assert audit.survived_rounding == pytest.approx(merged.survived_rounding, abs=1e-3)
+    assert audit.survived_rounding < 0.9999

@@ -154,6 +154,22 @@ def test_a_stack_on_a_rounded_base_merges_into_that(base, tmp_path, out):
     assert not list(qlora.erased_by_rounding(opened(tmp_path / "other"), []))
 
 
+def test_serving_and_auditing_know_of_the_rounding(base, tmp_path):
+    train(tmp_path / "adapter", base)
+    checked = ckpt.validate(tmp_path / "adapter", target="vllm")
+    assert (checked.serving.verdict, codes(checked)) == ("loses", {"serving-loses"})
+    audit = ckpt.diff(base, base, with_adapters=[tmp_path / "adapter"]).audit
+    assert {fault.problem for fault in audit.faults} == {"the update was not applied"}
+
+
+def test_a_later_stage_is_served_only_on_the_earlier_ones(base, tmp_path, out):
+    train(tmp_path / "first", base, in_4_bits=False)
+    ckpt.merge(tmp_path / "first", output=out)
+    train(tmp_path / "second", out, seed=2, in_4_bits=False)
+    assert ckpt.validate(tmp_path / "second", target="vllm").serving.verdict == "works"
+    assert ckpt.validate(tmp_path / "second", base=base, target="vllm").serving.verdict == "loses"
+
+
 def test_a_base_that_is_stored_in_4_bits(base, tmp_path, out):
     live = train(tmp_path / "adapter", base)
     quantize(base, tmp_path / "q", "nf4")

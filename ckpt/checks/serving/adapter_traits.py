@@ -18,6 +18,7 @@ from ckpt.formats.tensor import LazyTensor
 from ckpt.model import parameter_map
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.store.checkpoint import Checkpoint
+from ckpt.store.manifest import Stage
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +161,22 @@ class AdapterTraits:
         }
 
     @property
+    def absent_stages(self) -> list[str]:
+        """The earlier stages that it was trained on, and that the base's lineage lacks."""
+        held = _recorded_stages(self.base.checkpoint) if self.base else ()
+        merged = {part.id for stage in held for part in stage.parts()}
+        earlier = _recorded_stages(self.checkpoint)[:-1]
+        return [part.name for stage in earlier for part in stage.parts() if part.id not in merged]
+
+    @property
+    def rounded_matrices(self) -> list[str]:
+        """The weights that were rounded to 4 bits under it, and that the base has unrounded."""
+        own = _recorded_stages(self.checkpoint)[-1:]
+        if not own or not own[0].quantization or (self.base and self.base.quantization):
+            return []
+        return list(own[0].quantization.matrices)
+
+    @property
     def side_files(self) -> list[str]:
         return [file.name for file in adapter.side_files(self.checkpoint)]
 
@@ -192,3 +209,7 @@ class AdapterTraits:
         if is_complete and own.vocabulary[0].keys() - known.keys():
             changes.append("new tokens")
         return changes
+
+
+def _recorded_stages(checkpoint: Checkpoint) -> tuple[Stage, ...]:
+    return checkpoint.manifest.lineage.adapters if checkpoint.manifest else ()

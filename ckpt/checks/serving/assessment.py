@@ -30,7 +30,7 @@ class Serving:
     version: str  # of the target, whose source the rules were read from
     verdict: Verdict
     flags: tuple[str, ...]  # those that this checkpoint needs, as words of a command line
-    commands: tuple[str, ...]  # for a shell, in order; none if it would fail or cannot be read
+    commands: tuple[str, ...]  # for a shell, in order; none if it would fail or has an error
 
 
 def assess(
@@ -49,7 +49,7 @@ def assess(
     if not subject.is_readable:  # which is among the other findings
         return Serving(target, TARGETS[target].version, "unknown", (), ()), []
     assessment = _Assessment(TARGETS[target])
-    if any(each.severity == "error" for each in known):
+    if is_faulty := any(each.severity == "error" for each in known):
         assessment.effects.add("unknown")
     commands: list[list[str]] = []
     try:
@@ -61,7 +61,7 @@ def assess(
     except (CkptError, OSError) as error:
         assessment.note_error(error)
     verdict: Verdict = next((e for e in _WORST_FIRST if e in assessment.effects), "works")
-    lines = () if verdict == "fails" else tuple(map(shlex.join, commands))
+    lines = () if verdict == "fails" or is_faulty else tuple(map(shlex.join, commands))
     flags = tuple(rules.arguments(assessment.flags)) if lines else ()
     # A flag is no help to a checkpoint that fails anyway.
     findings = assessment.findings + (assessment.reminders if lines else [])

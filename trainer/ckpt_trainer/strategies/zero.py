@@ -10,7 +10,6 @@ import contextlib
 import logging
 import math
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -42,7 +41,6 @@ def start(ranks: Ranks) -> None:
         message = f"ZeRO needs DeepSpeed, which does not import: {error}."
         raise CkptError("config-invalid", message, "pip install deepspeed") from error
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     if ranks.device.type == "cpu":  # or it compiles for minutes
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo" if ranks.device.type == "cpu" else "nccl")
