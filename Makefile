@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIMULATED := $(BIN)/python -m fixtures.simulated_gpu $(BIN)/python
 
-.PHONY: demo test test-cpu test-simulated-gpu test-slow test-gpu test-elastic test-oldest fuzz lint bench
+.PHONY: demo test test-cpu simulated-gpu test-simulated-gpu test-slow test-gpu test-elastic test-oldest fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python -m fixtures.demo
@@ -13,6 +13,9 @@ test: test-cpu test-simulated-gpu
 
 test-cpu: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not gpu and not slow"
+
+simulated-gpu: $(READY)
+	$(BIN)/python -m fixtures.simulated_gpu
 
 test-simulated-gpu: $(READY)
 	$(SIMULATED) -m pytest -q -n 2 -m "gpu and not slow" -rs
@@ -59,7 +62,7 @@ bench: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml constraints-oldest.txt

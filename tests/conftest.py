@@ -6,6 +6,7 @@ import tempfile
 
 # Before transformers is imported: remote code is copied here, under the name of its folder.
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="ckpt-modules-")
+os.environ["TORCH_COMPILE_DISABLE"] = "1"  # or bitsandbytes compiles for seconds in each process
 
 import hypothesis
 import pytest

@@ -208,7 +208,10 @@ class TestAnOutputFolderThatExists:
 
 
 class TestPrinting:
-    @pytest.mark.parametrize(("stop", "nproc"), [(signal.SIGINT, 1), (signal.SIGHUP, 2)])
+    @pytest.mark.parametrize(
+        ("stop", "nproc"),
+        [(signal.SIGINT, 1), pytest.param(signal.SIGHUP, 2, marks=pytest.mark.slow)],
+    )
     def test_a_signal_saves_although_the_pipe_is_dead(self, stop, nproc, finished, tmp_path):
         settings = {**finished, "output_dir": str(tmp_path / "run"), "logging_steps": 1}
         (tmp_path / "c.yaml").write_text(json.dumps(settings))

@@ -41,6 +41,7 @@ def config(settings, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_split_step_gives_the_same_update(config, train):
     ((split, notes),) = on_ranks(1, memory.capped, 250_000_000, "train", config)
     whole = train("whole", **{key: config[key] for key in config if key != "output_dir"})

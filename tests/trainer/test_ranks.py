@@ -88,7 +88,11 @@ def test_one_update_however_the_step_is_shared_out(train, settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "victim", ["launcher-usr1", pytest.param("launcher-kill", marks=pytest.mark.slow), "rank-kill"]
+    "victim",
+    [
+        *(pytest.param(f"launcher-{how}", marks=pytest.mark.slow) for how in ("usr1", "kill")),
+        "rank-kill",
+    ],
 )
 def test_no_process_is_left_behind(victim, settings, tmp_path):
     config = tmp_path / "config.yaml"

@@ -32,7 +32,7 @@ PLAIN = {"lora": {"r": 3, "target_modules": ["q_proj", "v_proj"]}, "max_steps": 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"zero_stage": 1, **FULL},
+        pytest.param({"zero_stage": 1, **FULL}, marks=pytest.mark.slow),
         {"zero_stage": 2, "bf16": True, "offload": "optimizer", **FULL},
         {"zero_stage": 3, "bf16": True, "gradient_checkpointing": True},
         pytest.param({"zero_stage": 3, "offload": "all", **FULL}, marks=pytest.mark.slow),
@@ -58,6 +58,7 @@ def test_killed_and_resumed_equals_uninterrupted(changes, settings, tmp_path):
     assert ckpt.validate(resumed.output_dir).findings == ()
 
 
+@pytest.mark.slow
 def test_every_command_reads_a_zero_3_checkpoint(settings, train, base, tmp_path, out):
     lora = {"r": 3, "use_dora": True, "modules_to_save": ["lm_head"]}
     changes = {"lora": lora, "max_steps": 3, "adam_epsilon": 1e-5}
