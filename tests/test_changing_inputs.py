@@ -8,6 +8,7 @@ import pytest
 
 import ckpt
 import ckpt_trainer
+from ckpt.store import runs, watch
 from fixtures import faults, tiny, training
 from fixtures.processes import CONTEXT
 from tests.helpers import assert_same_tensors, codes, refused
@@ -109,6 +110,16 @@ def test_an_edited_config_of_our_base_is_only_a_warning(adapter, tmp_path, out):
     tiny.save_adapter(tmp_path / "second", tmp_path / "merged", seed=2)
     faults.rewritten("tokenizer.json", lambda text: text.replace(b"\n", b" "))(tmp_path / "merged")
     assert codes(ckpt.merge(tmp_path / "second", output=out)) == {"manifest-stale"}
+
+
+def test_a_run_that_is_seen_between_two_checkpoints(run, tmp_path, monkeypatch):
+    *older, newest = runs.numbered_folders(run)
+    for weights in (*run.glob("*.safetensors"), *(f / "adapter_model.safetensors" for f in older)):
+        weights.unlink()
+    late = (newest / "adapter_model.safetensors").rename(tmp_path / "late")
+    arrive = once(lambda: late.rename(newest / "adapter_model.safetensors"))
+    monkeypatch.setattr(watch, "is_in_flux", lambda _: arrive() or True)
+    assert ckpt.inspect(run).weights == str(newest / "adapter_model.safetensors")
 
 
 @pytest.mark.parametrize("trainer", ["ours", "transformers"])

@@ -59,11 +59,14 @@ class Run:
 
     @classmethod
     def at(cls, folder: Path, adapter: str | None = None) -> Run | None:
+        numbered: list[Path] = []
         while True:  # until a trainer has rotated nothing away in between
-            numbered = numbered_folders(folder)
+            before, numbered = numbered, numbered_folders(folder)
             try:
                 run = cls._of(folder, numbered, adapter)
-                if all(map(os.path.lexists, numbered)):
+                # One may have been seen before it was written, and the other as it was deleted.
+                is_settled = run is None or run.newest_whole or numbered == before
+                if is_settled and all(map(os.path.lexists, numbered)):
                     return run
             except (OSError, CkptError):
                 if all(map(os.path.lexists, numbered)):
