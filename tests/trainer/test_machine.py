@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,14 @@ def test_full_determinism_reaches_flash_attention(train, monkeypatch):
     monkeypatch.setenv("FLASH_ATTENTION_DETERMINISTIC", "0")
     train(full_determinism=True, max_steps=2)
     assert os.environ["FLASH_ATTENTION_DETERMINISTIC"] == "1"
+
+
+def test_a_run_does_not_silence_its_callers_warnings(train):
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        train(max_steps=2)
+        warnings.warn_explicit("the caller's", FutureWarning, "c10d.py", 1, "torch.distributed")
+    assert "the caller's" in [str(each.message) for each in shown]
 
 
 def test_a_mac_is_told_that_its_gpu_is_not_used(train, monkeypatch):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -123,8 +122,6 @@ def _set_up(
         progress.skip_to(job.takeover.step)
     learning_rate = schedule.learning_rate(config, progress)  # a wrong option fails early
     source = group.run_on_all_ranks(lambda: locate.checkpoint(inputs.origin.model, "train").folder)
-    # DeepSpeed calls deprecated collectives. This must be outside `quiet`, which resets filters.
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     with libraries.quiet(), watch.watching(watch.Watch()) as loaded:
         watch.add(source)  # transformers reads its files one after another, by name
         strategy, rounding = _strategy(job, inputs, source, group)

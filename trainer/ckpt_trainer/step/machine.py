@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -34,8 +35,11 @@ def prepared(
         torch.use_deterministic_algorithms(True)
     for text in _remarks(config, ranks):
         note(text)
+    lacks_flash = on_gpu and not attention.has_flash(config, ranks.device)
     try:
-        with attention.repeating_keys(on_gpu and not attention.has_flash(config, ranks.device)):
+        with attention.repeating_keys(lacks_flash), warnings.catch_warnings():
+            # DeepSpeed calls deprecated collectives, which the user can do nothing about.
+            warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
             yield
     finally:
         torch.set_num_threads(threads)
