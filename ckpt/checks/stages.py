@@ -19,7 +19,7 @@ from ckpt.formats import filenames, keys, paths
 from ckpt.formats.tensor import Tensors
 from ckpt.store import fingerprint, locate
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.manifest import Lineage, Root, Stage
+from ckpt.store.manifest import Lineage, Root, Stage, ids_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +46,11 @@ class LoadedAdapter:
 
     @cached_property
     def ids(self) -> set[str]:
-        return _ids([self.stage])
+        return ids_of([self.stage])
 
     @cached_property
     def ancestor_ids(self) -> set[str]:
-        return _ids(self.ancestry.adapters) if self.ancestry else set()
+        return ids_of(self.ancestry.adapters) if self.ancestry else set()
 
     @cached_property
     def local_base(self) -> Checkpoint | None:
@@ -67,7 +67,7 @@ class LoadedAdapter:
         if self.local_base and self.local_base.manifest:
             lineage = self.local_base.manifest.lineage
             # A base that holds this adapter was written over since the training.
-            return lineage if self.stage.id not in _ids(lineage.adapters) else None
+            return lineage if self.stage.id not in ids_of(lineage.adapters) else None
         return None
 
 
@@ -93,7 +93,7 @@ def copied_stages(run: Path) -> list[Path]:
 
 def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> list[LoadedAdapter]:
     """Add the earlier stages that the base lacks, from the copies that a run of ours keeps."""
-    supplied = _ids([*(held.adapters if held else ()), *(each.stage for each in loaded)])
+    supplied = ids_of([*(held.adapters if held else ()), *(each.stage for each in loaded)])
     complete = []
     for each in loaded:
         run = paths.real(each.checkpoint.home).parent
@@ -104,7 +104,7 @@ def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> lis
             if copy.manifest and copy.manifest.lineage.adapters
         }
         for stage in (each.ancestry or Lineage()).adapters:
-            if stage.id in copies and not _ids([stage]) & supplied:
+            if stage.id in copies and not ids_of([stage]) & supplied:
                 ancestor = LoadedAdapter(copies[stage.id], lora_adapter.read(copies[stage.id]))
                 if ancestor.adapter.id != stage.id:
                     message = f"{ancestor.checkpoint.name} is not the stage that was copied there."
@@ -112,7 +112,7 @@ def with_ancestors(loaded: Sequence[LoadedAdapter], held: Lineage | None) -> lis
                         "file-corrupt", message, f"Name {stage.name} first, or copy it again."
                     )
                 complete.append(ancestor)
-                supplied |= _ids([stage])
+                supplied |= ids_of([stage])
         complete.append(each)
     return complete
 
@@ -138,10 +138,6 @@ def check(
     return found
 
 
-def _ids(stages: Sequence[Stage]) -> set[str]:
-    return {part.id for stage in stages for part in (stage, *stage.parts())}
-
-
 def _order(loaded: Sequence[LoadedAdapter]) -> Iterator[Finding]:
     for first, second in itertools.combinations(loaded, 2):
         if second.ids & first.ancestor_ids:
@@ -157,17 +153,17 @@ def _repeats(
     each: LoadedAdapter, held: Lineage, before: Lineage, base: Checkpoint | None
 ) -> Iterator[Finding]:
     name, ids = each.adapter.name, each.ids
-    if ids & _ids(held.adapters):
+    if ids & ids_of(held.adapters):
         yield finding(
             "already-merged",
             f"The lineage of {base.name if base else 'the base'} says that {name} is already "
             "merged into it. Merging it again would double its effect.",
             f"Use that model as it is, or start from its own base, {held.base.name}.",
         )
-    elif ids & _ids(before.adapters):
+    elif ids & ids_of(before.adapters):
         message = f"{name} repeats an adapter that is named before it, which would count twice."
         yield finding("already-merged", message, "Name it once.")
-    elif set(each.stage.continues) & _ids(before.adapters) or (
+    elif set(each.stage.continues) & ids_of(before.adapters) or (
         each.stage.run
         and any(part.run == each.stage.run for s in before.adapters for part in s.parts())
     ):
@@ -190,7 +186,7 @@ def _ancestors(
         return
     base_name = base.name if base else "the first adapter's base"
     needed = [part for stage in ancestry.adapters for part in stage.parts()]
-    supplied = _ids([*before.adapters, *(other.stage for other in later)])
+    supplied = ids_of([*before.adapters, *(other.stage for other in later)])
     absent = [stage.name for stage in needed if stage.id not in supplied]
     root = fingerprint.compare(ancestry.base.fingerprint, held.base.fingerprint)
     starts_right = root == "same" or bool(held.adapters) or (needed and needed[0].id in supplied)

@@ -55,6 +55,11 @@ class Stage:
         return [part for member in stacked for part in member.parts()] or [self]
 
 
+def ids_of(stages: Iterable[Stage]) -> set[str]:
+    """The ids of these stages, and of the trained adapters that they stand for."""
+    return {part.id for stage in stages for part in (stage, *stage.parts())}
+
+
 @dataclass(frozen=True)
 class Root:
     """The base that a lineage starts from."""

@@ -18,7 +18,7 @@ from ckpt.formats.tensor import LazyTensor
 from ckpt.model import parameter_map
 from ckpt.model.tokenizer import Tokenizer
 from ckpt.store.checkpoint import Checkpoint
-from ckpt.store.manifest import Stage
+from ckpt.store.manifest import Stage, ids_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,8 +163,7 @@ class AdapterTraits:
     @property
     def absent_stages(self) -> list[str]:
         """The earlier stages that it was trained on, and that the base's lineage lacks."""
-        held = _recorded_stages(self.base.checkpoint) if self.base else ()
-        merged = {part.id for stage in held for part in stage.parts()}
+        merged = ids_of(_recorded_stages(self.base.checkpoint) if self.base else ())
         earlier = _recorded_stages(self.checkpoint)[:-1]
         return [part.name for stage in earlier for part in stage.parts() if part.id not in merged]
 
