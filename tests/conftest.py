@@ -115,7 +115,7 @@ def serve(tmp_path, monkeypatch):
 
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(remote, "_WAITS_SECONDS", (0,) * 10)
+        monkeypatch.setattr(remote, "_WAITS_SECONDS", (0,) * len(remote._WAITS_SECONDS))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
         monkeypatch.setenv("HF_TOKEN", "hf_made_up")
         yield start
