@@ -175,9 +175,10 @@ def main() -> None:
             if absent := [name for name in inputs_of(row) if not (inputs / name).exists()]:
                 harness.run_once(harness.python("benchmarks.inputs", inputs, *absent))
             print(measure(row, inputs, scratch, options), flush=True)
-            still_needed = {name for later in rows[done:] for name in inputs_of(later)}
-            for name in set() if options.inputs else set(inputs_of(row)) - still_needed:
-                shutil.rmtree(inputs / name)
+            if not options.inputs:
+                still_needed = {name for later in rows[done:] for name in inputs_of(later)}
+                for name in set(inputs_of(row)) - still_needed:
+                    shutil.rmtree(inputs / name)
 
 
 if __name__ == "__main__":
